@@ -1,0 +1,1 @@
+"""What each pipeline stage does: files in, files out."""
