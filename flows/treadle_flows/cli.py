@@ -1,0 +1,35 @@
+"""The `treadle` command. A subcommand's module is imported only when it is called."""
+
+import sys
+
+from cyclopts import App
+
+from treadle.errors import TreadleError
+from treadle.version import __version__
+
+COMMANDS = {
+    "init": "Create a project that runs as it is.",
+    "run": "Run the five stages here, as a Prefect flow.",
+    "stage": "Run one stage; this is what dvc.yaml calls.",
+    "predict": "Write a model's predictions for new inputs.",
+    "export": "Write a model as a program that runs without Treadle.",
+    "up": "Start a Prefect server, the deployments and workers on this machine.",
+    "deploy": "Register the pools and deployments with an existing server.",
+    "worker": "Take runs from a pool of an existing server.",
+    "doctor": "Check the server, pools, workers, devices and remote.",
+    "models": "List the registered models.",
+    "promote": "Make a registered model the champion, or roll back to it.",
+}
+
+
+def main() -> None:
+    """Run the subcommand named on the command line."""
+    app = App(name="treadle", help="PyTorch training that runs unattended.", version=__version__)
+    for position, (name, summary) in enumerate(COMMANDS.items()):
+        app.command(
+            f"treadle_flows.commands.{name}:main", name=name, help=summary, sort_key=position
+        )
+    try:
+        app()
+    except (TreadleError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""One module per subcommand of `treadle`, each with a function `main`."""
