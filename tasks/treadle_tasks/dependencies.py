@@ -1,0 +1,83 @@
+"""What each stage reads: the one account behind dvc.yaml and the stages' own checks."""
+
+import ast
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from treadle import storage
+from treadle_tasks import layout
+from treadle_tasks.params import Params
+
+SOURCE_VARIABLE = "${data.source}"
+
+# Later stages find what they need of earlier sections in their input files.
+SECTIONS = {
+    "prepare_data": ["data"],
+    "setup": ["split"],
+    "fit": ["model", "optimizer", "trainer"],
+    "validate": [],
+    "test": [],
+}
+
+_DATA_FILES = {
+    "prepare_data": [],
+    "setup": [layout.PREPARED],
+    "fit": [layout.PREPARED, layout.SPLITS],
+    "validate": [layout.PREPARED, layout.SPLITS, layout.MODEL],
+    "test": [layout.PREPARED, layout.SPLITS, layout.MODEL, layout.CURVES.parent],
+}
+
+
+def files(stage: str, params: Params, root: Path = Path()) -> list[str]:
+    """The files and folders that a stage reads, as dvc.yaml spells them."""
+    found = [path.as_posix() for path in _DATA_FILES[stage]]
+    data, model = params.data, params.model
+    if stage == "prepare_data" and data.source:
+        remote = storage.is_remote(data.source)
+        found.append(layout.SOURCE_COPY.as_posix() if remote else SOURCE_VARIABLE)
+    if stage == "fit":
+        found += [path for path in (model.pretrained, model.init_from) if isinstance(path, str)]
+    classes = [data.datamodule] + ([] if stage in ("prepare_data", "setup") else [model.module])
+    return found + own_code([name.rpartition(".")[0] for name in classes if name], root)
+
+
+def pinned_source(root: Path = Path()) -> str | None:
+    """The URL that the local copy of an S3 source was taken from."""
+    if not (root / layout.SOURCE_PIN).exists():
+        return None
+    return str(YAML(typ="safe").load(root / layout.SOURCE_PIN)["deps"][0]["path"])
+
+
+def own_code(modules: list[str], root: Path) -> list[str]:
+    """The project's files behind these modules, and behind all that they import in turn."""
+    found: set[Path] = set()
+    pending = list(modules)
+    while pending:
+        for path in _module_files(pending.pop(), root):
+            if path not in found:
+                found.add(path)
+                pending += _imports(path, root)
+    return sorted(path.as_posix() for path in found)
+
+
+def _module_files(module: str, root: Path) -> list[Path]:
+    parts = [part for part in module.split(".") if part]
+    stems = [Path(*parts[:end]) for end in range(1, len(parts) + 1)]
+    candidates = [path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py"))]
+    return [path for path in candidates if (root / path).is_file()]
+
+
+def _imports(path: Path, root: Path) -> list[str]:
+    try:
+        tree = ast.parse((root / path).read_bytes())
+    except SyntaxError:
+        return []  # importing the file reports it, with its line
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = path.parts[: -node.level] if node.level else ()
+            names += [".".join([*package, node.module or "", alias.name]) for alias in node.names]
+    return names

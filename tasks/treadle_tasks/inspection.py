@@ -1,0 +1,29 @@
+"""What the nightly checks need to know of a project's data. Nothing here imports torch."""
+
+from pathlib import Path
+
+from treadle_tasks import layout
+from treadle_tasks.data import Array, Json, Splits
+
+
+def split_ids(root: Path) -> dict[str, Array] | None:
+    """The identities of each split's samples; None for a user's own DataModule."""
+    splits = Splits(root / layout.SPLITS)
+    if splits.summary["recipe"] == "custom":
+        return None
+    rows = {"train": splits.train, "val": splits.validation, "test": splits.test}
+    return {name: splits.identity[part] for name, part in rows.items()}
+
+
+def data_summary(root: Path) -> Json | None:
+    """Rows, columns and class counts; None for a user's own DataModule."""
+    summary = Splits(root / layout.SPLITS).summary
+    if summary["recipe"] == "custom":
+        return None
+    columns = {column.pop("name"): column for column in summary["columns"]}
+    if summary["recipe"] != "table":
+        moments = summary["preprocessing"].get("inputs", summary["preprocessing"])
+        word = "channel" if summary["recipe"] == "images" else "feature"
+        for at, (mean, std) in enumerate(zip(moments["mean"], moments["deviation"], strict=True)):
+            columns[f"{word} {at}"] = {"kind": "number", "missing": 0.0, "mean": mean, "std": std}
+    return {"rows": summary["rows"], "columns": columns, "classes": summary["classes"]}

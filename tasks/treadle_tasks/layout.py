@@ -1,0 +1,27 @@
+"""Where a project keeps its files, relative to its root."""
+
+from pathlib import Path
+
+STAGES = ("prepare_data", "setup", "fit", "validate", "test")
+
+PARAMS = Path("params.yaml")
+PIPELINE = Path("dvc.yaml")
+VERSION_PIN = Path("treadle.version")
+SOURCE_COPY = Path("data/source")
+SOURCE_PIN = Path("data/source.dvc")
+
+PREPARED = Path("data/prepared")
+SPLITS = Path("data/splits")
+MODEL = Path("models/model.ckpt")
+PLOTS = Path("reports/plots")
+CURVES = PLOTS / "fit/curves.json"
+REPORT = Path("reports/report.html")
+
+WORK = Path(".treadle")
+RESUME = WORK / "resume"
+DOWNLOADS = WORK / "downloads"
+
+
+def metrics_file(stage: str) -> Path:
+    """The flat JSON file with the figures of `fit`, `validate` or `test`."""
+    return Path("reports") / f"{stage}.json"

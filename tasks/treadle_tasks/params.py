@@ -1,0 +1,369 @@
+"""params.yaml, typed and checked before any work starts."""
+
+import io
+import re
+from collections.abc import Iterable, Mapping, MutableMapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from treadle import storage
+from treadle.errors import ConfigurationError
+from treadle_tasks.errors import suggest
+from treadle_tasks.layout import PARAMS
+
+RecipeName = Literal["images", "table", "graphs", "custom"]
+ColumnKind = Literal["number", "category", "date", "ignore"]
+
+_FLAG_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def _flag_from_word(value: object) -> object:
+    # DVC reads YAML 1.2, where these words are text; people mean them as YAML 1.1 does.
+    return _FLAG_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _text_from_integer(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+def _check_import_path(value: str) -> str:
+    if not re.fullmatch(r"[^\W\d]\w*(\.\w+)*[.:]\w+", value):
+        raise ValueError("should be an import path such as my_model.Classifier")
+    return value.replace(":", ".")
+
+
+Flag = Annotated[bool, BeforeValidator(_flag_from_word)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_text_from_integer)]
+ImportPath = Annotated[str, AfterValidator(_check_import_path)]
+Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    """A part of params.yaml: no unknown key, no value converted to another type."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
+    )
+
+
+class Data(Section):
+    """What `prepare_data` reads, and how."""
+
+    recipe: RecipeName = "images"
+    source: Name | None = None
+    # images
+    torchvision: Name | None = None
+    image_size: Annotated[int, Field(ge=4, le=1024)] | Auto = "auto"
+    # table and graphs
+    task: Literal["auto", "regression", "classification"] = "auto"
+    # table
+    target: Name | None = None
+    columns: dict[Name, ColumnKind] = {}
+    drop_unlabelled: Flag = False
+    decimal: Literal["auto", ".", ","] = "auto"
+    date_order: Literal["auto", "day_first", "month_first"] = "auto"
+    encoding: Name = "utf-8"
+    sheet: Name | None = None
+    # graphs
+    neighbours: Annotated[int, Field(ge=1, le=256)] = 8
+    # custom
+    datamodule: ImportPath | None = None
+    args: dict[str, JsonValue] = {}
+
+
+class Split(Section):
+    """How `setup` divides the samples."""
+
+    validation: Share = 0.1
+    test: Share = 0.1
+    seed: Seed = 0
+    group: Name | None = None
+    time: Name | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.validation + self.test >= 1:
+            raise ValueError("validation and test leave nothing to train on; lower them")
+        if self.group and self.time:
+            raise ValueError("set either group or time, not both")
+        return self
+
+
+class Model(Section):
+    """What `fit` trains."""
+
+    width: Count | Auto = "auto"
+    depth: Count = 3
+    init_from: Name | None = None
+    # images
+    backbone: Name = "cnn"
+    pretrained: Flag | Name = False
+    flip: Flag = True
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0.04
+    # table and graphs
+    members: Annotated[int, Field(ge=2)] = 5
+    # custom
+    module: ImportPath | None = None
+    args: dict[str, JsonValue] = {}
+    monitor: Name | None = "val_loss"
+    mode: Literal["min", "max"] = "min"
+
+
+class Optimizer(Section):
+    """The optimizer and the course of its rate, for the built-in recipes."""
+
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: Positive = 3e-3
+    weight_decay: NonNegative = 0.05
+    schedule: Literal["one_cycle", "constant"] = "one_cycle"
+
+
+class Training(Section):
+    """The section `trainer`."""
+
+    max_epochs: Count | Auto = "auto"
+    batch_size: Count | Auto = "auto"
+    shuffle: Flag = True
+    seed: Seed = 0
+    precision: Annotated[
+        Literal["auto", "32", "32-true", "bf16-mixed", "16-mixed"],
+        BeforeValidator(_text_from_integer),
+    ] = "auto"
+    patience: Count | None = None
+    accumulate_grad_batches: Count = 1
+    gradient_clip_val: Positive | None = None
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    compile: Flag = False
+
+
+class Resources(Section):
+    """Where `fit` runs. No stage becomes stale when this changes."""
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
+    devices: Count = 1
+    nodes: Count = 1
+    pool: Name = "auto"
+    evaluate_on_pool: Flag = False
+    wait_seconds: Positive = 900
+    checkpoint_seconds: Positive = 120
+
+
+class Promotion(Section):
+    """When a nightly run's model replaces the champion."""
+
+    metric: Name = "auto"
+    mode: Literal["auto", "min", "max"] = "auto"
+    floor: float | None = None
+    tolerance: NonNegative = 0.01
+    max_drop: NonNegative = 0.05
+    max_row_loss: Annotated[float, Field(ge=0, le=1)] = 0.2
+    warm_start: Flag = False
+    notify: Name | None = None
+    keep: Count = 10
+
+
+# Keys that only some recipes read. Setting one for another recipe is an error, not a no-op.
+_RECIPE_KEYS: dict[tuple[RecipeName, ...], tuple[str, ...]] = {
+    ("images",): (
+        "data.torchvision", "data.image_size",
+        "model.backbone", "model.pretrained", "model.flip", "model.shift",
+    ),
+    ("table",): (
+        "data.target", "data.columns", "data.drop_unlabelled", "data.decimal",
+        "data.date_order", "data.encoding", "data.sheet", "split.group", "split.time",
+    ),
+    ("graphs",): ("data.neighbours",),
+    ("table", "graphs"): ("data.task", "model.members"),
+    ("images", "table", "graphs"): (
+        "model.width", "model.depth", "split.validation", "split.test", "trainer.shuffle",
+        "optimizer.name", "optimizer.lr", "optimizer.weight_decay", "optimizer.schedule",
+    ),
+    ("custom",): (
+        "data.datamodule", "data.args",
+        "model.module", "model.args", "model.monitor", "model.mode",
+    ),
+}  # fmt: skip
+
+_PATH_KEYS = ("source", "pretrained", "init_from")
+
+_REQUIRED_KEYS: dict[RecipeName, tuple[str, ...]] = {
+    "images": ("data.source",),
+    "table": ("data.source", "data.target"),
+    "graphs": ("data.source",),
+    "custom": ("data.datamodule", "model.module"),
+}
+
+
+class Params(Section):
+    """The whole of params.yaml."""
+
+    data: Data
+    split: Split
+    model: Model
+    optimizer: Optimizer
+    trainer: Training
+    resources: Resources
+    promotion: Promotion
+
+    @property
+    def ranks(self) -> int:
+        """The number of processes that `fit` trains in."""
+        return self.resources.devices * self.resources.nodes
+
+    def record(self, section: str) -> dict[str, Any]:
+        """A section as outputs keep it: the keys that the recipe reads, and no absolute path."""
+        unread = self._unread_keys()
+        return {
+            name: Path(value).name if name in _PATH_KEYS and str(value).startswith("/") else value
+            for name, value in getattr(self, section).model_dump().items()
+            if f"{section}.{name}" not in unread
+        }
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        recipe = self.data.recipe
+        for key in _REQUIRED_KEYS[recipe]:
+            if not self._is_set(key):
+                raise ValueError(f"the recipe {recipe!r} needs {key}")
+        for key, readers in self._unread_keys().items():
+            if self._is_set(key):
+                raise ValueError(
+                    f"{key} is not read by the recipe {recipe!r}. Remove it, "
+                    f"or set data.recipe to {' or '.join(readers)}"
+                )
+        if self.trainer.batch_size != "auto" and self.trainer.batch_size < self.ranks:
+            raise ValueError(
+                f"trainer.batch_size ({self.trainer.batch_size}) is split over "
+                f"{self.ranks} ranks, so it must be at least {self.ranks}"
+            )
+        return self
+
+    def _unread_keys(self) -> dict[str, tuple[RecipeName, ...]]:
+        return {
+            key: readers
+            for readers, keys in _RECIPE_KEYS.items()
+            for key in keys
+            if self.data.recipe not in readers
+        }
+
+    def _is_set(self, key: str) -> bool:
+        section_name, name = key.split(".")
+        section = getattr(self, section_name)
+        return bool(getattr(section, name) != type(section).model_fields[name].default)
+
+
+def load(root: Path = Path(), overrides: Mapping[str, Any] | None = None) -> Params:
+    """The project's parameters, with dotted overrides applied in memory."""
+    return _checked(_read(root / PARAMS, YAML(typ="safe", pure=True)), overrides or {})
+
+
+def write_overrides(root: Path, overrides: Mapping[str, Any]) -> Params:
+    """Check dotted overrides, then write them into params.yaml, keeping its comments."""
+    params = load(root, overrides)
+    if overrides:
+        yaml = YAML()
+        yaml.preserve_quotes = True
+        yaml.width = 4096
+        yaml.representer.add_representer(
+            type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
+        )
+        document = _read(root / PARAMS, yaml)
+        _apply(document, overrides)
+        text = io.BytesIO()
+        yaml.dump(document, text)
+        storage.write_bytes(root / PARAMS, text.getvalue())
+    return params
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """Turn `KEY=VALUE` arguments into overrides. Values are read as YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise ConfigurationError(
+                f"{assignment!r} should be KEY=VALUE, such as trainer.max_epochs=2."
+            )
+        try:
+            overrides[key.strip()] = YAML(typ="safe", pure=True).load(value)
+        except YAMLError:
+            overrides[key.strip()] = value
+    return overrides
+
+
+def _read(path: Path, yaml: YAML) -> MutableMapping[str, Any]:
+    try:
+        document = yaml.load(path.read_bytes())
+    except FileNotFoundError:
+        raise ConfigurationError(
+            f"There is no {PARAMS} in {path.parent.resolve()}. "
+            "Go to a project's folder, or create one with `treadle init DIR`."
+        ) from None
+    except (YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", error)
+        raise ConfigurationError(f"{PARAMS}{where}: not valid YAML: {problem}.") from None
+    if not isinstance(document, MutableMapping):
+        raise ConfigurationError(f"{PARAMS} should hold sections such as `data:` and `trainer:`.")
+    return document
+
+
+def _apply(document: MutableMapping[str, Any], overrides: Mapping[str, Any]) -> None:
+    for key, value in overrides.items():
+        *parents, name = key.split(".")
+        node = document
+        for parent in parents:
+            if node.get(parent) is None:
+                node[parent] = {}
+            node = node[parent]
+            if not isinstance(node, MutableMapping):
+                raise ConfigurationError(f"Cannot set {key}: {parent} is a value, not a section.")
+        if isinstance(value, Mapping) and not parents:
+            _apply(document, {f"{key}.{inner}": item for inner, item in value.items()})
+        else:
+            node[name] = value
+
+
+def _checked(document: MutableMapping[str, Any], overrides: Mapping[str, Any]) -> Params:
+    _apply(document, overrides)
+    present = {name: section for name, section in document.items() if section is not None}
+    try:
+        return Params.model_validate({name: {} for name in Params.model_fields} | present)
+    except pydantic.ValidationError as error:
+        raise ConfigurationError(f"{PARAMS}: {_explain(error)}") from None
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    """One sentence for each wrong key."""
+    known = list(Params.model_fields)
+    for section, field in Params.model_fields.items():
+        assert field.annotation is not None
+        known += [f"{section}.{name}" for name in field.annotation.model_fields]
+    sentences: dict[str, str] = {}
+    for problem in error.errors():
+        depth = 3 if problem["loc"][1:2] in (("columns",), ("args",)) else 2
+        key = ".".join(map(str, problem["loc"][:depth]))
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if problem["type"] == "extra_forbidden":
+            moved = [name for name in known if name.endswith(f".{problem['loc'][-1]}")]
+            sentences[key] = f"unknown key {key}. {suggest(key, moved or known)}"
+        elif problem["type"] == "model_type":
+            sentences[key] = f"{key} should be a section with keys of its own."
+        elif "." not in key:
+            sentences[key] = f"{key}: {message}.".removeprefix(": ")
+        elif key in sentences:  # another member of a union
+            sentences[key] = f"{sentences[key][:-1]} or {message.removeprefix('should be ')}."
+        else:
+            sentences[key] = f"{key} is {problem['input']!r}, but {message}."
+    return "\n".join(sentences.values())

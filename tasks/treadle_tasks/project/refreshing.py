@@ -1,0 +1,83 @@
+"""Bring what DVC tracks in step with the parameters, the source and the installed version."""
+
+import contextlib
+import io
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from treadle import storage
+from treadle.version import __version__
+from treadle_tasks import dependencies, layout, params
+from treadle_tasks.errors import DataError
+from treadle_tasks.params import Params
+
+
+def refresh(root: Path = Path()) -> list[str]:
+    """Pin an S3 source as it is now and update the stages' dependencies. Returns what changed."""
+    root = root.resolve()
+    settings = params.load(root)
+    return [
+        *_pin_version(root),
+        *_pin_source(root, settings.data.source),
+        *_declare_dependencies(root, settings),
+    ]
+
+
+def _pin_version(root: Path) -> list[str]:
+    pin = root / layout.VERSION_PIN
+    if not pin.exists() or (old := pin.read_text().strip()) == __version__:
+        return []
+    storage.write_bytes(pin, f"{__version__}\n".encode())
+    return [f"Treadle {__version__} replaces {old} in {layout.VERSION_PIN}."]
+
+
+def _pin_source(root: Path, source: str | None) -> list[str]:
+    if source is None or not storage.is_remote(source):
+        return []
+    if not storage.exists(source):
+        raise DataError(f"There is nothing at {source}. Check data.source in {layout.PARAMS}.")
+
+    from dvc.exceptions import DvcException
+    from dvc.repo import Repo
+
+    pin = root / layout.SOURCE_PIN
+    before = pin.read_bytes() if pin.exists() else None
+    pin.parent.mkdir(exist_ok=True)
+    try:
+        with contextlib.chdir(root), Repo() as repo:
+            if dependencies.pinned_source(root) == source.rstrip("/"):
+                repo.update([str(layout.SOURCE_PIN)])
+            else:
+                repo.imp_url(source.rstrip("/"), out=str(layout.SOURCE_COPY), force=True)
+    except DvcException as error:
+        raise DataError(f"Cannot pin {source}: {error.__cause__ or error}") from error
+    return [] if pin.read_bytes() == before else [f"Pinned {source} in {layout.SOURCE_PIN}."]
+
+
+def _declare_dependencies(root: Path, settings: Params) -> list[str]:
+    """Add what a stage now reads, and drop what it no longer can. Users' own entries stay."""
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    yaml.width = 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    document = yaml.load(root / layout.PIPELINE)
+    sources = (dependencies.SOURCE_VARIABLE, layout.SOURCE_COPY.as_posix())
+    notes = []
+    for stage in layout.STAGES:
+        declared = document["stages"][stage].setdefault("deps", [])
+        needed = dependencies.files(stage, settings, root)
+        for path in list(declared):
+            is_gone = path.endswith((".py", ".ckpt", ".pt", ".pth")) and not (root / path).exists()
+            if path not in needed and (path in sources or is_gone):
+                declared.remove(path)
+                notes.append(f"The stage {stage} no longer depends on {path}.")
+        for path in needed:
+            if path not in declared:
+                declared.append(path)
+                notes.append(f"The stage {stage} now depends on {path}.")
+    if notes:
+        text = io.BytesIO()
+        yaml.dump(document, text)
+        storage.write_bytes(root / layout.PIPELINE, text.getvalue())
+    return notes

@@ -1,0 +1,85 @@
+"""A column across all of a table's files: its kind, and its cells as numbers."""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from treadle_tasks.data import Array, Json
+from treadle_tasks.data.columns import category_code, category_key
+from treadle_tasks.errors import DataError
+from treadle_tasks.readers.table import dates
+from treadle_tasks.readers.table.cells import Distinct, without_markers
+from treadle_tasks.readers.table.numbers import Numbers
+from treadle_tasks.readers.table.sheets import Cells, Sheet
+
+_NAMED_CATEGORIES = 1000
+
+
+class Column:
+    """The cells under one name, from every file in turn."""
+
+    def __init__(self, sheets: list[Sheet], key: str) -> None:
+        self._sheets, self.key, self.name = sheets, key, sheets[0].names[key]
+        for sheet in sheets:
+            if pa.types.is_nested(sheet.columns[key].type):
+                raise DataError(
+                    f"{sheet.path}: the column {self.name!r} holds lists or records. Flatten it, "
+                    "or set its kind to ignore in data.columns."
+                )
+
+    @cached_property
+    def numbers(self) -> list[Numbers]:
+        """Each file's part, to be read as numbers."""
+        return [Numbers(sheet, self.key) for sheet in self._sheets]
+
+    def infer_kind(self) -> str:
+        """What most cells are. The others are then errors, never a reason to change the kind."""
+        filled = sum(part.filled for part in self.numbers)
+        if 2 * sum(part.count() for part in self.numbers) >= filled:
+            return "number"
+        return "date" if 2 * dates.count_dates(self._distinct) >= filled else "category"
+
+    def dates(self, order: str, fallback: str | None) -> tuple[Array, Json]:
+        """The cells as dates, and what the manifest keeps of the column."""
+        seconds, settled = dates.read_dates(self._distinct, order, fallback, self.fault)
+        return seconds, {"order": settled}
+
+    def categories(self) -> tuple[Array, Json]:
+        """The cells as category codes, and the codes of the most frequent names."""
+        distinct = Distinct(without_markers(self._text(), none_too=False))
+        texts = distinct.texts.to_pylist()
+        codes = np.fromiter(map(category_code, map(category_key, texts)), float, len(texts))
+        frequent = np.lexsort((codes, -distinct.counts))[:_NAMED_CATEGORIES]
+        names = {category_key(texts[at]): float(codes[at]) for at in frequent}
+        return distinct.spread(codes), {"categories": names}
+
+    def classes(self, *, literal: bool) -> tuple[Array, list[str]]:
+        """Each cell's class or NaN, and the names. Unless `literal`, spellings are merged."""
+        cells = self._text()
+        distinct = Distinct(cells if literal else without_markers(cells, none_too=False))
+        texts: list[str] = distinct.texts.to_pylist()
+        keys = texts if literal else [category_key(text) for text in texts]
+        spelling: dict[str, str] = {}
+        for at in sorted(range(len(texts)), key=lambda at: (-distinct.counts[at], texts[at])):
+            if (usual := spelling.setdefault(keys[at], texts[at])) != texts[at]:
+                print(f"In {self.name!r}, {texts[at]!r} counts as the class {usual!r}.")
+        position = {key: float(at) for at, key in enumerate(sorted(spelling))}
+        cells = distinct.spread(np.array([position[key] for key in keys]))
+        return cells, [spelling[key] for key in position]
+
+    def fault(self, index: int, problem: str) -> DataError:
+        """An error about a cell, counted over all files."""
+        for sheet in self._sheets[:-1]:
+            if index < len(sheet.rows):
+                return sheet.fault(self.key, index, problem)
+            index -= len(sheet.rows)
+        return self._sheets[-1].fault(self.key, index, problem)
+
+    @cached_property
+    def _distinct(self) -> Distinct:
+        return Distinct(without_markers(self._text()))
+
+    def _text(self) -> Cells:
+        parts = [sheet.columns[self.key].cast(pa.large_string()) for sheet in self._sheets]
+        return pa.concat_arrays(parts) if len(parts) > 1 else parts[0]

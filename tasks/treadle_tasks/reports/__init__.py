@@ -1,0 +1,1 @@
+"""Figures, DVC plots and report.html, from a model's predictions."""

@@ -1,0 +1,1 @@
+"""The five stages. Each reads the project's files and writes its outputs into a given folder."""

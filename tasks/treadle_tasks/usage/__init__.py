@@ -1,0 +1,1 @@
+"""Using a published model: predictions for new inputs, and export."""
