@@ -1,0 +1,100 @@
+"""Writing checkpoints behind the loop."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle import storage
+from treadle.checkpoint import files
+from treadle.checkpoint.shards import Shards, shard_file, shard_folder
+from treadle.checkpoint.snapshot import Snapshots
+from treadle.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from treadle.distributed.strategy import Strategy
+
+
+class Writer:
+    """Writes one save at a time, so that memory holds one copy of the state at most."""
+
+    def __init__(self, strategy: "Strategy") -> None:
+        self._strategy = strategy
+        self._snapshots = Snapshots()
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._undo: Callable[[], None] | None = None
+
+    def submit(
+        self,
+        state: dict[str, Any],
+        paths: Sequence[str],
+        *,
+        then_remove: Sequence[str] = (),
+        on_written: Callable[[str], None] | None = None,
+        on_failure: Callable[[], None] | None = None,
+    ) -> None:
+        """Copy `state` now; write it to each of `paths` later. Every rank calls this."""
+        self.wait()
+        if not self._strategy.is_global_zero and not self._strategy.sharded:
+            return
+        flat, shards = self._snapshots.take(state)
+        token = self._strategy.broadcast(os.urandom(6).hex()) if shards.paths else ""
+
+        def work() -> None:
+            try:
+                for path in paths:
+                    if shards.paths:
+                        self._write_shards(flat, shards, path, token)
+                    if self._strategy.is_global_zero:
+                        files.write(flat, path)
+                        self._undo = None
+                        _remove_other_shards(path, token)
+                        if on_written is not None:
+                            on_written(path)
+                for path in then_remove if self._strategy.is_global_zero else ():
+                    files.remove(path)
+            except BaseException as error:
+                self._error = error
+
+        self._undo = on_failure
+        self._thread = threading.Thread(target=work, name="treadle-checkpoint")
+        self._thread.start()
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._error is not None:
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait until the last save is in place, or raise its error."""
+        if self._thread is threading.current_thread():
+            return
+        if self._thread is not None:
+            self._thread.join()
+        error, undo = self._error, self._undo
+        self._thread = self._error = self._undo = None
+        if error is not None:
+            if undo is not None:
+                undo()
+            raise error
+
+    def _write_shards(self, flat: dict[str, Any], shards: Shards, path: str, token: str) -> None:
+        """The main file names the shards, so it may be written only once all are in place."""
+        strategy, written = self._strategy, False
+        try:
+            files.write(shards.tensors, shard_file(path, token, strategy.global_rank))
+            written = True
+        finally:
+            everywhere = strategy.all_writers_succeeded(written)
+        if not everywhere:
+            raise CheckpointError(f"Another rank could not write its shard of {path}.")
+        layout = {"token": token, "ranks": strategy.world_size, "paths": shards.paths}
+        flat["treadle"]["shards"] = layout
+
+
+def _remove_other_shards(path: str, token: str) -> None:
+    if token:
+        for name in storage.list_names(shard_folder(path)):
+            if not name.startswith(token):
+                storage.remove(storage.join(shard_folder(path), name))

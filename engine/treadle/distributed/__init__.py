@@ -1,0 +1,1 @@
+"""Several ranks on torch.distributed: NCCL on GPUs, gloo on CPUs."""

@@ -1,0 +1,1 @@
+"""What `self.log` records, and how it becomes step values and epoch means."""

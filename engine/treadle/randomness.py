@@ -1,0 +1,71 @@
+"""Seeds. Every draw in a run derives from the run's seed and a position, so none is saved."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from treadle.errors import ConfigurationError
+
+# NumPy refuses larger seeds, and torch's CPU generator ignores the higher bits.
+_MASK = 2**32 - 1
+# Odd, so that the batches of one pass never share a seed.
+_STRIDE = 0x9E3779B1
+
+_seed_torch = torch.default_generator.manual_seed
+
+
+def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
+    """Seed torch, NumPy and `random`, and return the seed (0 if none is given).
+
+    Loader workers are seeded for every batch whatever `workers` says, and nothing is printed.
+    """
+    seed = 0 if seed is None else int(seed)
+    if not 0 <= seed <= _MASK:
+        raise ConfigurationError(f"The seed {seed} is out of range. Use one from 0 to {_MASK}.")
+    torch.manual_seed(seed)
+    reseed(seed)
+    return seed
+
+
+def draw_seed() -> int:
+    """A new run's seed, from torch's global generator."""
+    return int(torch.randint(_MASK, (), device="cpu"))
+
+
+def derive(*position: int | str) -> int:
+    """The seed that belongs to a position, such as (run seed, "step", rank, epoch)."""
+    return int.from_bytes(hashlib.blake2s(repr(position).encode(), digest_size=4).digest())
+
+
+def reseed(seed: int, index: int = 0) -> int:
+    """Seed the host's global generators for batch `index` of a pass; returns the seed used."""
+    seed = (seed + index * _STRIDE) & _MASK
+    _seed_torch(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    return seed
+
+
+def reseeder(device: torch.device) -> Callable[[int, int], object]:
+    """`reseed`, extended to the generator of `device`."""
+    if device.type != "cuda":
+        return reseed
+    torch.cuda.init()
+    seed_device = torch.cuda.default_generators[device.index].manual_seed
+    return lambda seed, index: seed_device(reseed(seed, index))
+
+
+@contextmanager
+def generators_preserved(device: torch.device) -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
