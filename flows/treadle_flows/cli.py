@@ -6,11 +6,13 @@ from cyclopts import App
 
 from treadle.errors import TreadleError
 from treadle.version import __version__
+from treadle_flows import settings
 
 COMMANDS = {
     "init": "Create a project that runs as it is.",
     "run": "Run the five stages here, as a Prefect flow.",
     "stage": "Run one stage; this is what dvc.yaml calls.",
+    "refresh": "Pin an S3 source as it is now, and update the stages' dependencies.",
     "predict": "Write a model's predictions for new inputs.",
     "export": "Write a model as a program that runs without Treadle.",
     "up": "Start a Prefect server, the deployments and workers on this machine.",
@@ -24,6 +26,7 @@ COMMANDS = {
 
 def main() -> None:
     """Run the subcommand named on the command line."""
+    settings.keep_offline()
     app = App(name="treadle", help="PyTorch training that runs unattended.", version=__version__)
     for position, (name, summary) in enumerate(COMMANDS.items()):
         app.command(

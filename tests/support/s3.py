@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -64,13 +65,20 @@ class S3Server:
             *(f"-s3.port={self.port}", "-s3.port.iceberg=0"),
             *(f"-{name}={port}" for name, port in zip(names, self._inner_ports, strict=True)),
         ]
+        # Growing by more than one volume would stall writes for the server's first 15 seconds.
+        environment = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "weed.log").open("w") as log:
-            self._process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                command, cwd=self.folder, env=environment, stdout=log, stderr=log
+            )
         client = self.client()
         wait_for(lambda: self._accepts_writes(client), "the S3 server")
 
     def stop(self):
         kill_tree(self._process)
+        for port in (self.port, *self._inner_ports):
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink(missing_ok=True)
 
     def _accepts_writes(self, client):
         from botocore.exceptions import BotoCoreError, ClientError

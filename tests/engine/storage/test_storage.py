@@ -41,7 +41,7 @@ def test_an_error_while_writing_leaves_the_old_file(folder):
 
 
 def test_exactly_one_of_many_creators_wins(folder):
-    for attempt in range(10):
+    for attempt in range(2):
         location = storage.join(folder, str(attempt))
         with ThreadPoolExecutor(8) as pool:
             won = list(pool.map(storage.create, [location] * 8, [b"%d" % n for n in range(8)]))

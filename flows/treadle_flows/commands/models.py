@@ -1,0 +1,134 @@
+"""`treadle models`."""
+
+import json
+import math
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.table import Table
+
+from treadle import storage
+from treadle.errors import ConfigurationError
+from treadle_flows.promotion import registry
+from treadle_flows.promotion.housekeeping import open_registry
+from treadle_flows.promotion.metric import Metric
+from treadle_flows.promotion.registry import Registry, Version
+from treadle_flows.runs import snapshot
+from treadle_flows.runs.checkout import Checkout
+from treadle_tasks import layout
+from treadle_tasks.params import Promotion
+
+_BAR_WIDTH = 12
+
+
+def main(
+    *,
+    as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
+    fetch: int | None = None,
+    report: int | None = None,
+) -> None:
+    """List the registered models, with the trend of their test scores.
+
+    Parameters
+    ----------
+    as_json
+        Print every version's whole record.
+    fetch
+        Bring this version's code, parameters and lock into git as a DVC experiment.
+    report
+        Download this version's HTML report.
+    """
+    checkout = Checkout()
+    models = open_registry(checkout)
+    if fetch is not None:
+        _fetch(checkout, models, models.version(fetch))
+    elif report is not None:
+        path = checkout.root / layout.WORK / f"report-{report}.html"
+        models.fetch(models.version(report), registry.REPORT, path)
+        print(path)
+    elif as_json:
+        print(json.dumps(_records(models), indent=2))
+    elif records := _records(models):
+        Console(markup=False, highlight=False).print(_table(records))
+    else:
+        print(f"No model is registered yet. Deployed runs add them: train/{checkout.name}.")
+
+
+def _records(models: Registry) -> list[dict[str, Any]]:
+    champions = [reign.version for reign in models.reigns()]
+
+    def describe(version: Version) -> dict[str, Any]:
+        number, decision = version.version, models.decision(version.version)
+        is_champion = [number] == champions[-1:]
+        if number in champions:
+            status = "champion" if is_champion else "past champion"
+        elif decision is None:
+            status = "not judged"
+        else:
+            status = "pruned" if models.is_pruned(number) else "refused"
+        return {
+            "version": number,
+            "champion": is_champion,
+            "status": status,
+            **version.model_dump(mode="json", exclude={"source_pin", "data", "run", "folder"}),
+            "rows": version.data["rows"] if version.data else None,
+            "decision": decision.model_dump(mode="json") if decision else None,
+            "snapshot": models.store.locate(version.file(registry.SNAPSHOT)),
+        }
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(describe, models.versions()))
+
+
+def _table(records: list[dict[str, Any]]) -> Table:
+    latest = records[-1]
+    metric = Metric(next(iter(latest["metrics"]), "score"), maximise=True)
+    with suppress(ConfigurationError):
+        rules = Promotion.model_construct(**latest["parameters"]["promotion"])
+        metric = Metric.choose(rules, latest["metrics"])
+    values = [metric.value(record["metrics"]) for record in records]
+    known = [value for value in values if math.isfinite(value)] or [0]
+    low, span = min(known), max(known) - min(known)
+    table = Table("version", "status", "trained (UTC)", "rows", metric.name, "trend", box=None)
+    for record, value in zip(records, values, strict=True):
+        share = (value - low) / span if span else 1
+        table.add_row(
+            str(record["version"]),
+            record["status"],
+            record["created"][:16].replace("T", " "),
+            f"{record['rows']:,}" if record["rows"] else "",
+            f"{value:.4g}",
+            "#" * (1 + round(share * (_BAR_WIDTH - 1))) if math.isfinite(value) else "",
+            style="bold" if record["champion"] else None,
+        )
+    return table
+
+
+def _fetch(checkout: Checkout, models: Registry, version: Version) -> None:
+    base = (
+        version.commit
+        if version.commit and checkout.has_commit(version.commit)
+        else checkout.head()
+    )
+    if base is None:
+        raise ConfigurationError("An experiment needs a commit to rest on. Make one first.")
+    name = f"version-{version.version}"
+    models.fetch_model(version, checkout.root / layout.WORK / "models")
+    with tempfile.TemporaryDirectory() as scratch:
+        snapshot.restore(models.store, version.file(registry.SNAPSHOT), Path(scratch))
+        files = [entry.name for entry in storage.walk(scratch)]
+        checkout.keep_experiment(name, base, Path(scratch), files)
+    if version.started_from is not None:
+        start = models.fetch_model(models.version(version.started_from), layout.WORK / "models")
+        storage.copy(start, version.parameters["model"]["init_from"])
+    print(
+        f"Version {version.version} is now the DVC experiment {name}. Next:\n\n"
+        f"  dvc exp apply {name}    # its code, parameters and lock\n"
+        "  dvc pull    # its data, model and reports\n"
+        "  dvc repro --force --downstream fit    # train it again"
+    )

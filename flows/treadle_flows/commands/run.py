@@ -1,0 +1,60 @@
+"""`treadle run`."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from treadle_flows import artifacts, deployments
+from treadle_flows.scheduling import address
+from treadle_flows.scheduling.server import Server
+from treadle_tasks import layout, params
+from treadle_tasks.orchestration.driver import Dvc
+
+
+def main(
+    *, assignments: Annotated[list[str] | None, Parameter(name=("--set", "-S"), negative="")] = None
+) -> None:
+    """Run the five stages here, as a Prefect flow. Stages that are up to date are skipped.
+
+    Parameters
+    ----------
+    assignments
+        KEY=VALUE, such as trainer.max_epochs=2. It is written to params.yaml. May be repeated.
+    """
+    root = Path.cwd()
+    overrides = params.parse_overrides(assignments or [])
+    params.load(root, overrides)
+    project = deployments.read(root).project
+    with ExitStack() as stack:
+        # Both children start up while this process imports Prefect.
+        server = None
+        if not os.environ.get(address.URL_VARIABLE):
+            server = stack.enter_context(Server(embedded=True))
+        dvc = stack.enter_context(Dvc(root, _log))
+        from treadle_flows.local import train_in_place
+
+        if url := address.configured_url():
+            address.use(url)
+        elif server:
+            server.wait_until_ready()
+            address.use(server.url)
+        params.write_overrides(root, overrides)
+        train_in_place(project, dvc)
+        _summarise(root)
+
+
+def _log(line: str) -> None:
+    from treadle_tasks.orchestration.stage_tasks import log
+
+    log(line)
+
+
+def _summarise(root: Path) -> None:
+    figures = artifacts.read_metrics(root)["test"]
+    print("\nTest:    " + ", ".join(f"{name} {artifacts.shown(v)}" for name, v in figures.items()))
+    print(f"Model:   {root / layout.MODEL}")
+    print(f"Report:  {root / layout.REPORT}")
+    print(f"Metrics: {root / layout.metrics_file('test')}, or `dvc metrics show`", flush=True)

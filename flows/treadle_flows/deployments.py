@@ -1,0 +1,77 @@
+"""prefect.yaml: the project's name and its deployments."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from treadle.errors import ConfigurationError
+
+FILE = "prefect.yaml"
+
+
+class Deployment(NamedTuple):
+    """Where prefect.yaml puts one of Treadle's flows."""
+
+    name: str
+    pool: str
+    queue: str | None
+
+
+class Deployments(NamedTuple):
+    """The project's name, and its deployments by the name of their flow."""
+
+    project: str
+    by_flow: dict[str, Deployment]
+
+    def of(self, flow: str) -> Deployment:
+        """The deployment of `train`, `nightly` or `fit`."""
+        if flow not in self.by_flow:
+            raise ConfigurationError(
+                f"{FILE} needs a deployment with the entrypoint treadle_flows.{flow}.{flow}."
+            )
+        return self.by_flow[flow]
+
+
+def prefect_yaml(name: str) -> str:
+    """The file's text for a new project."""
+    name = re.sub(r"[/%&<>{}]", "-", name)  # Prefect refuses these, or reads them as templates.
+    text = Path(__file__).with_name(f"{FILE}.template").read_text()
+    return text.replace("@NAME@", _scalar(name)).replace("@QUEUE@", _scalar(f"nightly-{name}"))
+
+
+def read(root: Path) -> Deployments:
+    """What Treadle needs of a project's prefect.yaml. Prefect itself reads the rest."""
+    try:
+        document = YAML(typ="safe", pure=True).load((root / FILE).read_bytes())
+        return Deployments(str(document["name"]), dict(_ours(document["deployments"])))
+    except FileNotFoundError:
+        raise ConfigurationError(
+            f"There is no {FILE} in {root.resolve()}. "
+            "Go to a project's folder, or create one with `treadle init DIR`."
+        ) from None
+    except YAMLError as error:
+        raise ConfigurationError(f"{FILE} is not valid YAML: {error}") from None
+    except (KeyError, TypeError, AttributeError):
+        raise ConfigurationError(
+            f"{FILE} needs a `name`, and `deployments` that each have a name and a work_pool."
+        ) from None
+
+
+def _ours(entries: list[dict[str, Any]]) -> list[tuple[str, Deployment]]:
+    found = []
+    for entry in entries:
+        if match := re.fullmatch(r"treadle_flows\.(\w+)\.\1", entry.get("entrypoint", "")):
+            pool = entry["work_pool"]
+            deployment = Deployment(str(entry["name"]), pool["name"], pool.get("work_queue_name"))
+            found.append((match[1], deployment))
+    return found
+
+
+def _scalar(text: str) -> str:
+    # Prefect reads YAML 1.1, where short words such as `no` and `null` are not text.
+    plain = re.fullmatch(r"[A-Za-z][\w-]{5,}", text, re.ASCII)
+    return text if plain else json.dumps(text, ensure_ascii=False)

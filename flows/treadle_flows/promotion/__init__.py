@@ -1,0 +1,1 @@
+"""Which model is in use: the registry, the checks before training and the gate after it."""

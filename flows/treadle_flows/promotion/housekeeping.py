@@ -1,0 +1,80 @@
+"""Opening a project's registry, moving it to a new remote, and pruning the store."""
+
+import fcntl
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from treadle_flows.promotion import registry
+from treadle_flows.promotion.registry import Registry
+from treadle_flows.runs.checkout import Checkout
+from treadle_flows.runs.store import RESUME, RUNS, Store
+
+STALE_DAYS = 14
+
+
+def open_registry(checkout: Checkout, patient: bool = False) -> Registry:
+    """The project's registry. What was stored before it had a remote moves there first."""
+    store, local = checkout.store(patient), checkout.local_store()
+    if store.root != local.root and Path(local.root).exists():
+        with Path(f"{local.root}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if Path(local.root).exists():
+                _carry_over(checkout, local, store)
+    return Registry(store)
+
+
+def prune(models: Registry, keep: int) -> list[int]:
+    """Apply the rule in docs/operations.md; returns the versions whose files were deleted."""
+    store = models.store
+    for folder in (RUNS, RESUME):
+        for name in _stale(store, folder):
+            store.remove_tree(f"{folder}/{name}")
+    # Files come before their record, so a run that died in between leaves some without one.
+    if old := _stale(store, registry.FILES):
+        for name in old - {version.folder for version in models.versions()}:
+            store.remove_tree(f"{registry.FILES}/{name}")
+    return models.prune_refused(keep)
+
+
+def _stale(store: Store, folder: str) -> set[str]:
+    touched: defaultdict[str, float] = defaultdict(float)
+    for entry in store.entries(folder):
+        name = entry.name.partition("/")[0]
+        touched[name] = max(touched[name], entry.modified)
+    return {name for name, when in touched.items() if time.time() - when > STALE_DAYS * 86_400}
+
+
+def _carry_over(checkout: Checkout, local: Store, remote: Store) -> None:
+    """Safe to repeat after an interruption: the local store goes only at the very end."""
+    print(f"Moving {local.root} to {remote.root}.", file=sys.stderr)
+    for folder in (registry.FILES, RUNS, RESUME):
+        for entry in local.entries(folder):
+            name = f"{folder}/{entry.name}"
+            remote.upload(Path(local.locate(name)), name)
+    _merge(Registry(local), Registry(remote))
+    push = [sys.executable, "-P", "-m", "dvc", "push", "--quiet", "--all-experiments"]
+    if subprocess.run(push, cwd=checkout.root, stdout=sys.stderr).returncode:
+        print(
+            "Earlier runs' data is not pushed: run `dvc push --all-experiments`.", file=sys.stderr
+        )
+    local.remove_tree("")
+
+
+def _merge(old: Registry, new: Registry) -> None:
+    """Versions keep their numbers in an empty registry, and otherwise follow those there."""
+    known = {version.folder: version.version for version in new.versions()}
+    numbers: dict[int, int] = {}
+    for version in old.versions():
+        moved = version.model_copy(update={"started_from": numbers.get(version.started_from or 0)})
+        number = numbers[version.version] = known.get(version.folder) or new.add(moved, {}).version
+        new.copy_fate(number, old, version.version)
+        if decision := old.decision(version.version):
+            rival = numbers.get(decision.champion or 0)
+            new.decide(number, decision.model_copy(update={"champion": rival}))
+    # A champion that the remote has from elsewhere stays in use.
+    for reign in old.reigns():
+        if not new.begin(reign.model_copy(update={"version": numbers[reign.version]})):
+            break

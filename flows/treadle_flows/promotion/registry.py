@@ -1,0 +1,214 @@
+"""Numbered model versions, and which of them is the champion.
+
+No record is ever changed. A version takes its number, and a champion its turn, by creating a file
+that must not exist yet, so runs that finish together cannot overwrite each other.
+"""
+
+import hashlib
+import itertools
+import uuid
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from treadle.errors import TreadleError
+from treadle_flows.runs.store import Store
+
+FOLDER = "registry"
+FILES = f"{FOLDER}/files"
+
+MODEL = "model.ckpt"
+REPORT = "report.html"
+SNAPSHOT = "snapshot.tar.gz"
+SAMPLES = "samples.npz"
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Version(BaseModel):
+    """A trained model, and how it came about."""
+
+    version: int = 0
+    created: datetime = Field(default_factory=_now)
+    flow: str
+    flow_run: str
+    run: str
+    """The first attempt of the flow run."""
+    folder: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    """Holds the version's files, which are stored before it has a number."""
+    metrics: dict[str, Any]
+    """On the test split."""
+    parameters: dict[str, Any]
+    data_hash: str
+    inputs: str
+    """A hash of all that `fit` read, but for weights taken from the champion."""
+    model_sha256: str
+    treadle: str
+    commit: str | None = None
+    experiment: str | None = None
+    started_from: int | None = None
+    source_pin: str | None = None
+    data: dict[str, Any] | None = None
+    """The columns, classes and number of rows."""
+
+    def file(self, name: str) -> str:
+        """The name in the store of one of the version's files."""
+        return f"{FILES}/{self.folder}/{name}"
+
+    def as_start(self) -> str:
+        """Where a project has this model when a later one starts from its weights."""
+        return f"models/version-{self.version}.ckpt"
+
+
+class Reign(BaseModel):
+    """One change of champion."""
+
+    turn: int
+    version: int
+    reason: str
+    since: datetime = Field(default_factory=_now)
+
+
+class Decision(BaseModel):
+    """What the gate said of a nightly run's version."""
+
+    promoted: bool
+    reason: str
+    champion: int | None = None
+    comparisons: list[dict[str, Any]] = []
+
+
+class Registry:
+    """The registry in one store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def numbers(self) -> list[int]:
+        """Every version's number, in order."""
+        return self._numbers("versions")
+
+    def version(self, number: int) -> Version:
+        """One version."""
+        if (record := self._read("versions", number)) is None:
+            raise TreadleError(f"There is no version {number}. `treadle models` lists them.")
+        return Version.model_validate(record)
+
+    def versions(self) -> list[Version]:
+        """All versions, oldest first."""
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(self.version, self.numbers()))
+
+    def newest_first(self) -> Iterator[Version]:
+        """The versions, each read only when it is asked for."""
+        return map(self.version, reversed(self.numbers()))
+
+    def add(self, version: Version, files: Mapping[str, Path]) -> Version:
+        """Store the files and then the record, under the next free number."""
+        for name, path in files.items():
+            self.store.upload(path, version.file(name))
+        for number in itertools.count(max(self.numbers(), default=0) + 1):
+            version = version.model_copy(update={"version": number})
+            if self.store.create(_name("versions", number), version.model_dump(mode="json")):
+                break
+        return version
+
+    def reigns(self) -> list[Reign]:
+        """Every change of champion, oldest first."""
+        turns = self._numbers("champions")
+        return [Reign.model_validate(self._read("champions", turn)) for turn in turns]
+
+    def reign(self) -> Reign | None:
+        """The present champion's, if there is one."""
+        turns = self._numbers("champions")
+        return Reign.model_validate(self._read("champions", turns[-1])) if turns else None
+
+    def promote(self, number: int, reason: str, after: Reign | None) -> bool:
+        """Make a version the champion, unless the reign `after` has already been followed."""
+        self.version(number)
+        if not self._settle(number, pruned=False):
+            raise self._gone(number)
+        return self.begin(Reign(turn=after.turn + 1 if after else 1, version=number, reason=reason))
+
+    def begin(self, reign: Reign) -> bool:
+        """Record a reign, unless another has taken its turn."""
+        return self.store.create(_name("champions", reign.turn), reign.model_dump(mode="json"))
+
+    def decide(self, number: int, decision: Decision) -> None:
+        """Record the gate's decision."""
+        self.store.write(_name("decisions", number), decision.model_dump(mode="json"))
+
+    def decision(self, number: int) -> Decision | None:
+        """The gate's decision, if the version has been before it."""
+        record = self._read("decisions", number)
+        return None if record is None else Decision.model_validate(record)
+
+    def is_pruned(self, number: int) -> bool:
+        """Whether the version's files have been deleted."""
+        return self._read("fates", number) == {"pruned": True}
+
+    def copy_fate(self, number: int, source: "Registry", source_number: int) -> None:
+        """Mark a version that came from another registry as kept for good or pruned, as it was."""
+        if fate := source._read("fates", source_number):
+            self._settle(number, fate["pruned"])
+
+    def prune_refused(self, keep: int) -> list[int]:
+        """Delete the files of all but the newest refused versions; returns their numbers."""
+        settled = set(self._numbers("fates"))
+        undecided = [number for number in self._numbers("decisions") if number not in settled]
+        # A promoted version has its fate already, so these are the refused ones.
+        pruned = [number for number in undecided[:-keep] if self._settle(number, pruned=True)]
+        for number in pruned:
+            self.store.remove_tree(f"{FILES}/{self.version(number).folder}")
+        return pruned
+
+    def fetch(self, version: Version, name: str, path: Path) -> None:
+        """Copy one of a version's files out."""
+        try:
+            self.store.download(version.file(name), path)
+        except FileNotFoundError:
+            raise self._gone(version.version) from None
+
+    def fetch_model(self, version: Version, folder: Path) -> Path:
+        """The version's checkpoint, kept in a local folder and checked against its hash."""
+        path = folder / f"{version.model_sha256[:16]}.ckpt"
+        if not path.exists() or sha256(path) != version.model_sha256:
+            self.fetch(version, MODEL, path)
+            if sha256(path) != version.model_sha256:
+                path.unlink()
+                raise TreadleError(
+                    f"{self.store.locate(version.file(MODEL))} is damaged. Restore it from a "
+                    "backup, or roll back with `treadle promote VERSION`."
+                )
+        return path
+
+    def _settle(self, number: int, pruned: bool) -> bool:
+        """Promoting and pruning both claim this one file first, so only one of them can happen."""
+        return self.store.create(_name("fates", number), {"pruned": pruned})
+
+    def _gone(self, number: int) -> TreadleError:
+        cause = "was refused, and has been pruned" if self.is_pruned(number) else "has lost a file"
+        return TreadleError(f"Version {number} {cause}. Choose another from `treadle models`.")
+
+    def _numbers(self, kind: str) -> list[int]:
+        stems = (Path(entry.name).stem for entry in self.store.entries(f"{FOLDER}/{kind}"))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def _read(self, kind: str, number: int) -> dict[str, Any] | None:
+        return self.store.read(_name(kind, number))
+
+
+def sha256(path: Path) -> str:
+    """A file's hash."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _name(kind: str, number: int) -> str:
+    return f"{FOLDER}/{kind}/{number:06d}.json"

@@ -1,0 +1,44 @@
+"""Which samples a model has learnt from, and which it was judged on."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from treadle_tasks import inspection, layout
+from treadle_tasks.data import Array, Prepared, Splits
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Identities are hashes of the inputs, so they hold from night to night."""
+
+    seen: Array
+    """Trained or validated on, by this model or by one whose weights it started from."""
+    judged: Array
+    """The test split, with one row for each sample or node."""
+    targets: Array
+    """The labels of `judged` at the time."""
+
+    @classmethod
+    def of_project(cls, root: Path, start: Self | None = None) -> Self | None:
+        """From a project's splits; None for a user's own DataModule."""
+        if (ids := inspection.split_ids(root)) is None:
+            return None
+        prepared, splits = Prepared(root / layout.PREPARED), Splits(root / layout.SPLITS)
+        targets = prepared["targets"][prepared.items(splits.test)]
+        if classes := prepared.manifest["classes"]:
+            targets = np.array(classes)[targets]
+        seen = np.concatenate([ids["train"], ids["val"], *([start.seen] if start else [])])
+        return cls(np.unique(seen), splits.identity[prepared.owners(splits.test)], targets)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read what `save` wrote."""
+        with np.load(path, allow_pickle=False) as arrays:
+            return cls(*(arrays[field.name] for field in fields(cls)))
+
+    def save(self, path: Path) -> None:
+        """Write a .npz file."""
+        np.savez(path, allow_pickle=False, **vars(self))

@@ -1,0 +1,101 @@
+"""The user's project folder. Runs read it, and add to it only experiments and DVC's cache."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from treadle import storage
+from treadle.errors import TreadleError
+from treadle_flows import deployments
+from treadle_flows.runs.store import Store, default_remote, dvc_config
+from treadle_tasks import layout
+
+_SUBMODULE_MODE = "160000"
+
+
+class Checkout:
+    """A project in git."""
+
+    def __init__(self, root: Path = Path()) -> None:
+        self.root = root.resolve()
+        self.deployments = deployments.read(self.root)
+        self.name = self.deployments.project
+
+    @cached_property
+    def cache(self) -> Path:
+        """DVC's cache, which all runs of this checkout share."""
+        return Path(dvc_config(self.root)["cache"].get("dir") or self.root / ".dvc/cache")
+
+    def local_store(self) -> Store:
+        """The store of a project without a remote. DVC's cache has a remote's layout."""
+        return Store(str(self.root / layout.WORK / "store"), {"url": str(self.cache)})
+
+    def store(self, patient: bool = False) -> Store:
+        """The store in the default remote, or else the local one."""
+        if (remote := default_remote(self.root)) is None:
+            return self.local_store()
+        return Store(storage.join(remote["url"], "treadle", self.name), remote, patient)
+
+    def head(self) -> str | None:
+        """The present commit, if there is one."""
+        return self._git("rev-list", "--max-count=1", "--ignore-missing", "HEAD").strip() or None
+
+    def has_commit(self, commit: str) -> bool:
+        """Whether this clone has the commit."""
+        return bool(self._git("rev-list", "--max-count=1", "--ignore-missing", commit).strip())
+
+    def tracked_files(self) -> list[str]:
+        """The files that git tracks, those of submodules included."""
+        return self._git("ls-files", "-z", "--recurse-submodules").split("\0")[:-1]
+
+    def untracked_files(self, paths: Iterable[str]) -> list[str]:
+        """The files at or under these paths that git neither tracks nor ignores."""
+        listing = self._git("ls-files", "-z", "--others", "--exclude-standard", "--", *paths)
+        return listing.split("\0")[:-1]
+
+    def keep_experiment(self, name: str, base: str, folder: Path, files: Iterable[str]) -> str:
+        """Commit a folder's files on top of `base` as a DVC experiment; returns the commit.
+
+        It uses an index of its own, so the user's index, files and branches stay as they are.
+        """
+        prefix = self._git("rev-parse", "--show-prefix").rstrip("\n")
+        with tempfile.TemporaryDirectory() as scratch:
+            index = {"GIT_INDEX_FILE": str(Path(scratch, "index"))}
+            self._git("read-tree", base, **index)
+            staged = self._git("ls-files", "-z", "--stage", **index).split("\0")[:-1]
+            submodules = [row.split("\t")[1] for row in staged if row.startswith(_SUBMODULE_MODE)]
+            names = [one for one in files if not any(map(Path(one).is_relative_to, submodules))]
+            present = [one for one in names if (folder / one).is_file()]
+            paths = "".join(f"{folder / one}\n" for one in present)
+            blobs = self._git("hash-object", "-w", "--no-filters", "--stdin-paths", stdin=paths)
+            rows = dict.fromkeys(names, f"0 {'0' * len(base)}")  # Mode 0 removes an entry.
+            for one, blob in zip(present, blobs.split(), strict=True):
+                mode = "100755" if (folder / one).stat().st_mode & 0o100 else "100644"
+                rows[one] = f"{mode} {blob}"
+            changes = "".join(f"{row}\t{prefix}{one}\0" for one, row in rows.items())
+            self._git("update-index", "-z", "--index-info", stdin=changes, **index)
+            tree = self._git("write-tree", **index).strip()
+        identity = {
+            f"GIT_{role}_{part}": value
+            for role in ("AUTHOR", "COMMITTER")
+            for part, value in (("NAME", "Treadle"), ("EMAIL", "treadle@localhost"))
+        }
+        message = f"dvc: commit experiment {name}"
+        commit = self._git("commit-tree", tree, "-p", base, "-m", message, **identity).strip()
+        self._git("update-ref", f"refs/exps/{base[:2]}/{base[2:]}/{name}", commit)
+        return commit
+
+    def _git(self, *arguments: str, stdin: str = "", **variables: str) -> str:
+        done = subprocess.run(
+            ["git", "--literal-pathspecs", *arguments],
+            cwd=self.root,
+            env={**os.environ, **variables},
+            input=os.fsencode(stdin),
+            capture_output=True,
+        )
+        if done.returncode:
+            raise TreadleError(f"git failed in {self.root}: {os.fsdecode(done.stderr).strip()}")
+        return os.fsdecode(done.stdout)

@@ -1,0 +1,101 @@
+"""Snapshots: which of a project's files a run takes, and the archives that carry them."""
+
+import itertools
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from treadle import storage
+from treadle.errors import ConfigurationError
+from treadle_flows.runs.checkout import Checkout
+from treadle_flows.runs.store import Store
+from treadle_tasks import dependencies, layout
+from treadle_tasks.params import Params
+
+LOCK = "dvc.lock"
+PIPELINE_FILES = (
+    *(LOCK, ".dvcignore"),
+    *map(str, (layout.PARAMS, layout.PIPELINE, layout.VERSION_PIN, layout.SOURCE_PIN)),
+)
+
+# No stage needs these, and people keep credentials in them. They stay behind even if tracked.
+_PRIVATE = (
+    *(".dvc", ".aws", ".ssh", ".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc"),
+    *("*.pem", "prefect.yaml", "prefect.toml"),
+)
+
+
+def declared_inputs(root: Path, params: Params) -> list[str]:
+    """The relative paths that stages read and no stage writes."""
+    read = {path for stage in layout.STAGES for path in dependencies.files(stage, params, root)}
+    written = {layout.SOURCE_COPY.as_posix()} if _has_pinned_source(params) else set()
+    try:
+        stages = YAML(typ="safe", pure=True).load((root / layout.PIPELINE).read_bytes())["stages"]
+        for stage in stages.values():
+            read.update(stage.get("deps", []))
+            for entry in (e for kind in ("outs", "metrics", "plots") for e in stage.get(kind, [])):
+                written.update([entry] if isinstance(entry, str) else entry)
+    except (YAMLError, KeyError, TypeError, AttributeError):
+        raise ConfigurationError(
+            f"{layout.PIPELINE} cannot be read. `dvc status` says what is wrong with it."
+        ) from None
+    read.add(params.data.source or "")
+    return sorted(
+        os.path.normpath(path)
+        for path in read
+        if path
+        and not ("${" in path or "://" in path or Path(path).is_absolute())
+        and not any(map(Path(path).is_relative_to, written))
+    )
+
+
+def select(checkout: Checkout, params: Params) -> list[str]:
+    """A run's files: those in git, and untracked ones that the pipeline names, but for its data."""
+    source = os.path.normpath(params.data.source or ".")
+    inputs = declared_inputs(checkout.root, params)
+    named = [path for path in inputs if path != source and not path.startswith("..")]
+    files = {*checkout.tracked_files(), *PIPELINE_FILES}
+    files.update(checkout.untracked_files([*PIPELINE_FILES, *named]))
+    return sorted(name for name in files if not _is_private(name))
+
+
+def save(store: Store, name: str, folder: Path, paths: Iterable[str]) -> None:
+    """Put the files at or under `paths` into the store as one archive. Links are followed."""
+    with tempfile.NamedTemporaryFile() as file:
+        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, dereference=True) as archive:
+            files = {found for path in paths for found in _files(folder, path)}
+            for path in sorted(itertools.filterfalse(_is_private, files)):
+                archive.add(folder / path, arcname=path)
+        file.flush()
+        store.upload(Path(file.name), name)
+
+
+def restore(store: Store, name: str, folder: Path) -> None:
+    """Unpack an archive from the store."""
+    with tempfile.TemporaryDirectory() as scratch:
+        store.download(name, Path(scratch, "archive"))
+        with tarfile.open(Path(scratch, "archive")) as archive:
+            archive.extractall(folder, filter="data")
+
+
+def _files(folder: Path, path: str) -> Iterator[str]:
+    if Path(path).is_absolute() or path.startswith(".."):
+        return  # Outside the project, so each machine must have its own.
+    if (folder / path).is_file():
+        yield path
+    for entry in storage.walk(folder / path):
+        yield f"{path}/{entry.name}"
+
+
+def _is_private(name: str) -> bool:
+    return any(fnmatch(part, pattern) for part in Path(name).parts for pattern in _PRIVATE)
+
+
+def _has_pinned_source(params: Params) -> bool:
+    return storage.is_remote(params.data.source or "")

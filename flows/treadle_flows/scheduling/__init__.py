@@ -1,0 +1,1 @@
+"""When and where runs happen: the server, workers, devices, dispatch and recovery from crashes."""

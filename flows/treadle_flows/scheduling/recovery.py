@@ -1,0 +1,73 @@
+"""Submitting crashed `train` and `nightly` runs again. Every `treadle worker` sees to its pool."""
+
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from prefect.client.schemas.filters import FlowFilter, FlowRunFilter, WorkPoolFilter
+from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.sorting import FlowRunSort
+
+from treadle_flows import settings
+from treadle_flows.promotion.notification import notify
+from treadle_flows.scheduling import liveness
+from treadle_flows.scheduling.api import client
+
+_ORIGIN = "treadle.first-attempt"
+_ATTEMPT = "treadle.attempt"
+_LOOK_BACK = timedelta(days=7)
+
+
+def origin(run: FlowRun) -> str:
+    """The id of a run's first attempt, which names all that its attempts share."""
+    return str(run.labels.get(_ORIGIN, run.id))
+
+
+def resubmit_crashed(pool: str) -> None:
+    """Follow each crashed run with a new attempt, or report it if it has had them all."""
+    crashed = client().read_flow_runs(
+        flow_filter=FlowFilter.model_validate({"name": {"any_": ["train", "nightly"]}}),
+        flow_run_filter=FlowRunFilter.model_validate(
+            {
+                "state": {"type": {"any_": [StateType.CRASHED]}},
+                "expected_start_time": {"after_": datetime.now(UTC) - _LOOK_BACK},
+            }
+        ),
+        work_pool_filter=WorkPoolFilter.model_validate({"name": {"any_": [pool]}}),
+        sort=FlowRunSort.EXPECTED_START_TIME_DESC,
+    )
+    for run in crashed:
+        if liveness.GIVEN_UP not in run.tags and liveness.has_crashed(run) and _is_ours(run):
+            if not _was_cancelled(run):
+                _follow_up(run)
+            liveness.give_up_on(run)
+
+
+def _is_ours(run: FlowRun) -> bool:
+    if run.deployment_id is None or "project" not in run.parameters:
+        return False
+    entrypoint = client().read_deployment(run.deployment_id).entrypoint
+    return (entrypoint or "").startswith("treadle_flows.")
+
+
+def _was_cancelled(run: FlowRun) -> bool:
+    states = client().read_flow_run_states(run.id)
+    return any(state.is_cancelling() or state.is_cancelled() for state in states)
+
+
+def _follow_up(run: FlowRun) -> None:
+    assert run.deployment_id and run.state
+    attempt = int(run.labels.get(_ATTEMPT, 1))
+    name = run.name.removesuffix(f"-attempt-{attempt}")
+    if attempt > settings.resubmissions():
+        body = f"{name} crashed {attempt} times and is not tried again. {run.state.message}"
+        notify(Path(run.parameters["project"]), "Crashed", body)
+        return
+    client().create_flow_run_from_deployment(
+        run.deployment_id,
+        name=f"{name}-attempt-{attempt + 1}",
+        parameters=run.parameters,
+        job_variables=run.job_variables,
+        tags=[tag for tag in run.tags if tag != "auto-scheduled"],
+        labels={_ORIGIN: origin(run), _ATTEMPT: attempt + 1},
+        idempotency_key=f"after-{run.id}",  # Several workers may notice the same crash.
+    )

@@ -1,0 +1,92 @@
+"""The child behind `driver.Dvc`: answers requests until its parent closes the pipe or dies."""
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import IO, Any
+
+import psutil
+
+from treadle.errors import TreadleError
+from treadle.storage import StorageUnavailableError
+
+# Prefect kills a cancelled run after 30 s, and the saved state has yet to be mirrored.
+_SAVE_SECONDS = 20
+
+
+def main(marker: str) -> None:
+    """Serve the parent. Stages inherit the output pipe, but not the requests."""
+    pipe = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
+    signal.signal(signal.SIGTERM, lambda *_: _stop_stage())
+
+    from treadle_tasks.orchestration.operations import Operations
+
+    operations = Operations()
+    while True:
+        name, arguments = json.loads(requests.get())
+        try:
+            reply = {"result": getattr(operations, name)(**arguments)}
+        except Exception as error:
+            reply = _explain(error)
+        with suppress(BrokenPipeError):
+            print(marker + json.dumps(reply), flush=True)
+
+
+def _listen(pipe: IO[str], requests: "queue.SimpleQueue[str]") -> None:
+    for line in pipe:
+        requests.put(line)
+    _stop_stage()
+    os._exit(0)
+
+
+def _stop_stage() -> None:
+    """Ask the stage to save and stop; then kill whatever is left of its tree."""
+    this = psutil.Process()
+    tree = this.children(recursive=True)
+    for child in this.children():
+        with suppress(psutil.NoSuchProcess):
+            child.terminate()
+    for _ in range(_SAVE_SECONDS * 20):
+        if not any(map(_is_alive, tree)):
+            return
+        threading.Event().wait(0.05)
+    for process in tree:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    # Waiting with psutil would reap the stage, and DVC would then read its status as success.
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _explain(error: BaseException) -> dict[str, Any]:
+    from dvc.exceptions import DvcException
+
+    from treadle_tasks.orchestration.operations import CommandFailedError
+
+    if isinstance(error, CommandFailedError):
+        return {"failed_stage": error.stage, "status": error.status}
+    if isinstance(error, StorageUnavailableError):
+        return {"unavailable": str(error)}
+    if isinstance(error, TreadleError):
+        return {"error": str(error)}
+    causes = [str(error) if isinstance(error, DvcException) else repr(error)]
+    while error.__cause__ is not None:
+        error = error.__cause__
+        causes.append(str(error))
+    return {"error": "DVC: " + ": ".join(filter(None, causes))}
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
