@@ -1,0 +1,369 @@
+"""The deep ensemble: several networks that learn the same problem independently."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from treadle.errors import CheckpointError, ConfigurationError
+from treadle.module import Module
+from treadle.solver.batches import Parts, ProblemBatches
+from treadle.solver.labels import labelled
+from treadle.solver.losses import EnsembleLoss, LossFunction
+from treadle.solver.members import compiled_wrappers, unwrapped_members
+from treadle.solver.problem import AbstractProblem, InputTargetCondition
+from treadle.solver.recipes import ScalarWeighting, TorchOptimizer, TorchScheduler
+from treadle.solver.samples import Samples
+from treadle.solver.stacking.runner import InTurn
+from treadle.solver.training import Training, member_metric
+from treadle.solver.variables import Variables, conditions_of
+
+_CHECKPOINT_KEY = "solver"
+_CHECKPOINT_VERSION = 1
+_ABSENT = object()
+
+
+class DeepEnsembleSupervisedSolver(Module):
+    """Trains each of `models` on `problem`, exactly as it would be trained alone.
+
+    `optimizers` and `schedulers` are one recipe for all members, or a list with one each. Members
+    run as one stacked model where that is proven equal and is faster; `stack=False` forbids it,
+    and `stack=True` stacks them at any size, or else fails with the reason.
+    """
+
+    accepted_conditions_types = InputTargetCondition
+
+    def __init__(
+        self,
+        problem: AbstractProblem,
+        models: Sequence[nn.Module],
+        loss: LossFunction | None = None,
+        optimizers: TorchOptimizer | Sequence[TorchOptimizer | None] | None = None,
+        schedulers: TorchScheduler | Sequence[TorchScheduler | None] | None = None,
+        weighting: ScalarWeighting | None = None,
+        use_lt: bool = False,
+        ensemble_dim: int = 0,
+        *,
+        stack: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(ensemble_dim, int) or not isinstance(use_lt, bool):
+            raise ConfigurationError("ensemble_dim must be a whole number, and use_lt a bool.")
+        if weighting is not None and not isinstance(weighting, ScalarWeighting):
+            raise ConfigurationError(
+                f"weighting must be a ScalarWeighting, as in ScalarWeighting({weighting!r})."
+            )
+        self.problem = problem
+        self.use_lt = use_lt
+        self.ensemble_dim = ensemble_dim
+        self.weighting = weighting or ScalarWeighting(1)
+        #: How a `SolverTrainer` split the rows that the members have learned from.
+        self.split_at_random: bool | None = None
+        self.hparams.update(use_lt=use_lt, ensemble_dim=ensemble_dim)
+        self._log_hparams = False
+        # The bare members are what is registered, so that state dict keys never show wrappers.
+        self._modules["models"] = nn.ModuleList(unwrapped_members(models))
+        self._wrappers: tuple[nn.ModuleList, ...] = ()
+        self._loss = EnsembleLoss(nn.MSELoss() if loss is None else loss)
+        self._training = Training(self.num_ensemble, optimizers, schedulers, stack)
+        self._displaced: dict[str, Any] = {}
+        self._samples: dict[str, Samples] = {}
+        self.resolve_problem()
+
+    @property
+    def _registered(self) -> Any:
+        return self._modules["models"]
+
+    @property
+    def members(self) -> list[nn.Module]:
+        """The networks themselves, without any `torch.compile` wrapper."""
+        return list(self._registered)
+
+    @property
+    def models(self) -> Any:
+        """The members; after a run with `compile=True`, each in a `torch.compile` wrapper."""
+        return self._wrappers[0] if self._wrappers else self._registered
+
+    @property
+    def num_ensemble(self) -> int:
+        return len(self._registered)
+
+    @property
+    def loss(self) -> LossFunction:
+        return self._loss.function
+
+    @property
+    def optimizers(self) -> Any:
+        """Each member's recipe. It can also be called, as on any module, to get the optimizers."""
+        return _CallableList(self._training.optimizers, super().optimizers)
+
+    @property
+    def schedulers(self) -> list[TorchScheduler | None]:
+        return self._training.schedulers
+
+    # Data.
+
+    def resolve_problem(self) -> Mapping[str, Samples]:
+        """Match labels and collate graphs, unless that has been done for these conditions."""
+        conditions = conditions_of(self.problem)
+        current = self._samples.keys() == conditions.keys() and all(
+            self._samples[name].is_of(condition) for name, condition in conditions.items()
+        )
+        if not current:
+            self._variables = variables = Variables(self.problem)
+            self._samples = {name: Samples(name, c, variables) for name, c in conditions.items()}
+            self._weights = self.weighting.resolve(conditions)
+        return self._samples
+
+    def batches(
+        self, batch_size: int | None = None, rows: Any = None, shuffle: bool = False
+    ) -> ProblemBatches:
+        """A loader of the problem's data for an ordinary `Trainer`.
+
+        `rows` selects samples by position; for several conditions it is a mapping by name.
+        """
+        return ProblemBatches(self.resolve_problem(), rows, batch_size, shuffle)
+
+    def pairs(self, batch: Any) -> list[tuple[Any, Tensor]]:
+        """The `(input, target)` of each condition in a batch. Any loader of such pairs will do."""
+        if isinstance(batch, Parts):
+            return batch.pairs
+        if not isinstance(batch, list | tuple) or len(batch) != 2:
+            raise ConfigurationError(
+                f"A solver's batch must be an (input, target) pair, not a {type(batch).__name__}"
+                f"{f' of {len(batch)}' if isinstance(batch, list | tuple) else ''}."
+            )
+        return [(batch[0], batch[1])]
+
+    # Predicting.
+
+    def forward(self, x: Any, ensemble_idx: int | None = None) -> Tensor:
+        """The members' outputs along `ensemble_dim`, or the output of member `ensemble_idx`."""
+        if ensemble_idx is not None:
+            return self._labelled(self._runner().member(ensemble_idx, self._plain(x)))
+        outputs = self._runner()(self._plain(x)).movedim(0, self.ensemble_dim)
+        members_are_last = self.ensemble_dim in (-1, outputs.ndim - 1)
+        return outputs if members_are_last else self._labelled(outputs)
+
+    def mean_and_spread(self, x: Any) -> tuple[Tensor, Tensor]:
+        """The mean of the members' outputs, and their sample standard deviation."""
+        outputs = self._outputs(x)
+        spread = outputs.std(0, correction=min(1, self.num_ensemble - 1))
+        return self._labelled(outputs.mean(0)), self._labelled(spread)
+
+    def predict_step(self, batch: Any) -> Any:
+        """`forward` on a batch of inputs, or on the inputs of a batch of pairs."""
+        if isinstance(batch, Parts):
+            outputs = {n: self(x) for n, (x, _) in zip(batch.names, batch.pairs, strict=True)}
+            return outputs if len(outputs) > 1 else outputs[batch.names[0]]
+        return self(batch[0] if isinstance(batch, list | tuple) else batch)
+
+    def _runner(self) -> InTurn:
+        if self._training.runner is not None and self._run is not None and self._run.update:
+            return self._training.runner
+        return InTurn(self.members, self._variables)
+
+    def _plain(self, x: Any) -> Any:
+        return x if type(x) is Tensor else self._variables.plain_input(x)
+
+    def _outputs(self, x: Any) -> Tensor:
+        """Plain outputs with the members on axis 0."""
+        if type(self).forward is DeepEnsembleSupervisedSolver.forward:
+            return self._runner()(self._plain(x))
+        outputs = self.forward(self._variables.relabel(self._plain(x)))
+        plain: Tensor = self._variables.plain_output(outputs, "the output")
+        return plain.movedim(self.ensemble_dim, 0)
+
+    def _labelled(self, outputs: Tensor) -> Tensor:
+        names = self._variables.outputs if self.use_lt else None
+        fits = names is not None and outputs.shape[-1:] == (len(names),) and outputs.ndim > 1
+        return labelled(outputs, names) if fits else outputs
+
+    # Losses.
+
+    def loss_data(self, input: Any, target: Tensor) -> Tensor:
+        """The mean of the members' losses on one batch of one condition."""
+        return self._loss.mean(*self._aligned(self._outputs(input), input, target))
+
+    def member_losses(self, input: Any, target: Tensor) -> Tensor:
+        """Each member's loss on one batch of one condition."""
+        return self._loss.each(*self._aligned(self._outputs(input), input, target))
+
+    def _aligned(self, outputs: Tensor, input: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+        if type(target) is not Tensor:
+            target = self._variables.plain_output(target, "the target")
+        return self._loss.align(outputs, target, input)
+
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
+        if self._training.only_member is not None:
+            return self._loss_of_member(batch, self._training.only_member)
+        # The sum of the members' losses gives each the gradient that it would have alone.
+        return self._measure(batch, "train") * self.num_ensemble
+
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        return self._measure(batch, "val")
+
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        return self._measure(batch, "test")
+
+    def _conditions_in(self, batch: Any) -> Sequence[str | None]:
+        if isinstance(batch, Parts):
+            return batch.names
+        return list(self._weights) if len(self._weights) == 1 else [None]
+
+    def _weighted(self, names: Sequence[str | None], losses: Sequence[Tensor]) -> Tensor:
+        weights = [1.0 if name is None else self._weights[name] for name in names]
+        terms = [x if w == 1 else x * w for x, w in zip(losses, weights, strict=True)]
+        total: Tensor = functools.reduce(operator.add, terms)
+        return total
+
+    def _objective(self, batch: Any, losses: Sequence[Tensor]) -> Tensor:
+        if isinstance(batch, Parts) and batch.balance is not None:
+            losses = _times(losses, batch.balance)
+        return self._weighted(self._conditions_in(batch), losses)
+
+    def _measure(self, batch: Any, stage: str) -> Tensor:
+        """Log a batch's losses, and return the members' mean, weighted over its conditions."""
+        pairs, names = self.pairs(batch), self._conditions_in(batch)
+        by_member = self._training.needs_member_losses and stage != "test"
+        losses = [(self.member_losses if by_member else self.loss_data)(*pair) for pair in pairs]
+        total = reported = self._objective(batch, losses)
+        if len(pairs) > 1:
+            losses = _times([loss.detach() for loss in losses], batch.scales)
+            reported = self._weighted(names, losses)
+        size = pairs[0][1].shape[0]
+        if by_member:
+            for position, loss in enumerate(reported):
+                self._report(member_metric(f"{stage}_loss", position), loss, size)
+            total, reported = total.mean(), reported.mean()
+            losses = [loss.mean() for loss in losses]
+        self._report(f"{stage}_loss", reported, size, prog_bar=True)
+        if stage == "train" or len(pairs) > 1:
+            for name, loss in zip(names, losses, strict=True):
+                if name is not None:
+                    key = f"{name}_loss" if stage == "train" else f"{stage}_{name}_loss"
+                    self._report(key, loss, size)
+        return total
+
+    def _report(self, name: str, loss: Tensor, size: int, prog_bar: bool = False) -> None:
+        self.log(name, loss, prog_bar, on_step=False, on_epoch=True, batch_size=size)
+
+    def _loss_of_member(self, batch: Any, position: int) -> Tensor:
+        losses = []
+        for input, target in self.pairs(batch):
+            output = self._runner().member(position, self._plain(input))
+            losses.append(self._loss.mean(*self._aligned(output[None], input, target)))
+        return self._objective(batch, losses)
+
+    # The run.
+
+    def setup(self, stage: str | None = None) -> None:
+        self.resolve_problem()
+        if getattr(self.trainer, "compile", False) and not self._wrappers:
+            self._wrappers = (compiled_wrappers(self.members),)
+
+    def configure_optimizers(self) -> Any:
+        training, run = self._training, self._run
+        if run is None:
+            return training.build(self.members, self.trainer, validates=False)
+        run.cleanup.callback(self._end_fit)
+        training.start(self, DeepEnsembleSupervisedSolver, self._variables, self._samples)
+        # Set on the instance, so that they hold whichever methods a subclass overrides.
+        for name, hook in training.hooks(self).items():
+            self._displaced[name] = vars(self).get(name, _ABSENT)
+            setattr(self, name, hook)
+        validates = training.needs_member_losses and run.validates
+        return training.build(self.members, self.trainer, validates)
+
+    def _end_fit(self) -> None:
+        self._training.stop()
+        restored = self._without_fit_hooks(vars(self))
+        vars(self).clear()
+        vars(self).update(restored)
+
+    def _without_fit_hooks(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        restored = {**attributes, **self._displaced, "_displaced": {}}
+        return {name: value for name, value in restored.items() if value is not _ABSENT}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_CHECKPOINT_KEY] = {
+            "version": _CHECKPOINT_VERSION,
+            "split_at_random": self.split_at_random,
+            "joint_optimizer": self._training.is_joint,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        own = checkpoint.get(_CHECKPOINT_KEY, {})
+        if own.get("version", _CHECKPOINT_VERSION) > _CHECKPOINT_VERSION:
+            raise CheckpointError(
+                "A later release wrote this solver's checkpoint. Upgrade Treadle."
+            )
+        if own.get("split_at_random") is not None:
+            self.split_at_random = own["split_at_random"]
+        if own and self.trainer is not None and self.trainer.state.fn == "fit":
+            self._training.resume_from(checkpoint, joint=own["joint_optimizer"])
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        # The loss follows the solver's device and dtype, but is no part of its state dict.
+        if isinstance(self.loss, nn.Module):
+            self.loss._apply(fn)
+        nn.Module._apply(self, fn, recurse)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self._without_fit_hooks(super().__getstate__()), "_wrappers": ()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy has its own members and shares the data, which may be larger than memory."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        for shared in (self.problem, *self._samples.values()):
+            memo[id(shared)] = shared
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+
+def _times(losses: Sequence[Tensor], factors: Tensor) -> list[Tensor]:
+    return [loss * factors[position].to(loss.dtype) for position, loss in enumerate(losses)]
+
+
+class _CallableList(list[Any]):
+    def __init__(self, items: Sequence[Any], function: Any) -> None:
+        super().__init__(items)
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+class SupervisedSolver(DeepEnsembleSupervisedSolver):
+    """One network on its own: its output has no member axis."""
+
+    def __init__(
+        self,
+        problem: AbstractProblem,
+        model: nn.Module,
+        loss: LossFunction | None = None,
+        optimizer: TorchOptimizer | None = None,
+        scheduler: TorchScheduler | None = None,
+        weighting: ScalarWeighting | None = None,
+        use_lt: bool = True,
+    ) -> None:
+        super().__init__(problem, [model], loss, optimizer, scheduler, weighting, use_lt)
+        del self.hparams["ensemble_dim"]
+
+    @property
+    def model(self) -> Any:
+        return self.models[0]
+
+    def forward(self, x: Any) -> Tensor:  # type: ignore[override]
+        return super().forward(x, 0)
+
+    def _outputs(self, x: Any) -> Tensor:
+        output = self.forward(self._variables.relabel(self._plain(x)))
+        plain: Tensor = self._variables.plain_output(output, "the output")
+        return plain[None]

@@ -1,0 +1,145 @@
+"""Ordinary layers, written for tensors with a leading member axis.
+
+"Columns" are activations laid out as (members, features, rows). In that layout a linear layer is
+one batched matrix product with no transposition, whose gradient has the weights' own layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def for_each_member(shared: Tensor, stack: Tensor) -> Tensor:
+    return shared.expand(stack.shape[0], *shared.shape)
+
+
+def to_columns(x: Tensor) -> Tensor:
+    return (x if x.ndim == 3 else x.reshape(x.shape[0], -1, x.shape[-1])).mT
+
+
+def from_columns(columns: Tensor, like: Tensor) -> Tensor:
+    """Undo `to_columns(like)`; the number of features may have changed."""
+    if like.ndim == 3:
+        return columns.mT
+    return columns.mT.reshape(*like.shape[:-1], columns.shape[1])
+
+
+def linear(columns: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch.bmm(weight, columns)
+    return torch.baddbmm(bias.unsqueeze(2), weight, columns)
+
+
+def with_axes(x: Tensor, ndim: int) -> Tensor:
+    """`x` with `ndim` axes, the new ones after the member axis, where broadcasting puts them."""
+    if x.ndim >= ndim:
+        return x
+    return x.reshape(x.shape[0], *[1] * (ndim - x.ndim), *x.shape[1:])
+
+
+def broadcast(
+    function: Callable[..., Tensor], stacked: Sequence[bool], *operands: Any, **options: Any
+) -> Tensor:
+    """Apply an elementwise function of several operands, of which some have no member axis."""
+    pairs = list(zip(operands, stacked, strict=True))
+    ndim = max([x.ndim + (not own) for x, own in pairs if isinstance(x, Tensor)])
+    return function(*[with_axes(x, ndim) if own else x for x, own in pairs], **options)
+
+
+def _scale_and_shift(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    if weight is None:
+        return x
+    if bias is None:
+        return x * with_axes(weight, x.ndim)
+    return torch.addcmul(with_axes(bias, x.ndim), x, with_axes(weight, x.ndim))
+
+
+def layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    return _scale_and_shift(F.layer_norm(x, shape, eps=eps), weight, bias)
+
+
+def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    return _scale_and_shift(F.rms_norm(x, list(shape), eps=eps), weight, None)
+
+
+def to_channels(x: Tensor) -> Tensor:
+    """(members, rows, channels, ...) as (rows, members × channels, ...)."""
+    return x.transpose(0, 1).flatten(1, 2)
+
+
+def from_channels(x: Tensor, stack: Tensor) -> Tensor:
+    return torch.unflatten(x, 1, (stack.shape[0], -1)).transpose(0, 1)
+
+
+def _joined(stack: Tensor | None) -> Tensor | None:
+    return None if stack is None else stack.view(-1, *stack.shape[2:])
+
+
+def batch_norm(
+    x: Tensor,
+    state: Sequence[Tensor | None],
+    batches_seen: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`state` is the running mean and variance, the weight and the bias."""
+    if training and batches_seen is not None:
+        batches_seen.add_(1)
+    mean, variance, weight, bias = [_joined(stack) for stack in state]
+    channels = F.batch_norm(to_channels(x), mean, variance, weight, bias, training, momentum, eps)
+    return from_channels(channels, x)
+
+
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    channels = to_channels(x).contiguous()
+    normal = F.group_norm(channels, groups * x.shape[0], _joined(weight), _joined(bias), eps)
+    return from_channels(normal, x)
+
+
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    slopes = weight.view(weight.shape[0], 1, -1, *[1] * (x.ndim - 3)) if x.ndim > 2 else weight
+    return torch.where(x > 0, x, x * slopes.to(x.dtype))
+
+
+def convolution(
+    function: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
+    """`options` are the stride, padding, dilation and groups."""
+    groups = options[3] * weight.shape[0]
+    joined = function(to_channels(x), _joined(weight), _joined(bias), *options[:3], groups)
+    return from_channels(joined, weight)
+
+
+def embedding(indices: Tensor, weight: Tensor) -> Tensor:
+    rows = weight.index_select(1, indices.reshape(-1))
+    return rows.view(weight.shape[0], *indices.shape, weight.shape[2])
+
+
+def reshape(x: Tensor, *shape: Any) -> Tensor:
+    return x.reshape(x.shape[0], *(shape[0] if isinstance(shape[0], Sequence) else shape))
+
+
+def to_node_rows(columns: Tensor) -> Tensor:
+    """Columns as (nodes, members × features), for layers that treat all features alike."""
+    return columns.flatten(0, 1).T.contiguous()
+
+
+def from_node_rows(x: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
+    columns = (x if bias is None else x + bias.view(-1)).T
+    return torch.unflatten(columns, 0, (stack.shape[0], -1))
+
+
+def dense_batch(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`to_dense_batch`, whose mask is the same for all members."""
+    dense, mask = function(x.transpose(0, 1), *args, **kwargs)
+    return dense.movedim(2, 0), mask

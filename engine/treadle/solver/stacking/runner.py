@@ -1,0 +1,194 @@
+"""Running the members on a batch: as one model where that is proven and faster, else in turn."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.errors import ConfigurationError
+from treadle.messages import logger
+from treadle.solver.graphs import is_graph
+from treadle.solver.stacking.likeness import require_alike
+from treadle.solver.stacking.proof import Example, StackedForward, prove, rows_of
+from treadle.solver.stacking.purity import require_pure
+from treadle.solver.stacking.state import Unstackable
+from treadle.solver.stacking.watch import Watch
+from treadle.solver.stacking.weights import Stacks
+from treadle.solver.variables import Variables
+
+# On a CPU, stacking saves Python's time per member, but its larger tensors leave the cache sooner.
+# These are the most values in one member's largest activation at which it still wins.
+_LARGEST_STACKED = 1 << 16
+_LARGEST_STACKED_CONVOLUTION = 1 << 13
+
+
+class InTurn:
+    """Calls each member as it is. Inputs are plain, and outputs have the members on axis 0."""
+
+    def __init__(self, members: Sequence[nn.Module], variables: Variables) -> None:
+        self._members = list(members)
+        self._variables = variables
+        dtypes = (p.dtype for p in members[0].parameters() if p.is_floating_point())
+        self._double = next(dtypes, None) == torch.float64
+
+    def widened(self, batch: Any) -> Any:
+        """`batch` in double precision, if that is what the members are in."""
+        if not self._double:
+            return batch
+        return copy.copy(batch).apply(_as_double) if is_graph(batch) else _as_double(batch)
+
+    def __call__(self, batch: Any) -> Tensor:
+        return _joined([self.member(position, batch) for position in range(len(self._members))])
+
+    def member(self, position: int, batch: Any) -> Tensor:
+        return self._checked(self._members[position](self._own_copy(batch)), position)
+
+    def refresh(self) -> None:
+        """Take up whatever has been changed on the members since the last call of this."""
+
+    def release(self) -> None:
+        """Leave the members independent of this object."""
+
+    def _own_copy(self, batch: Any) -> Any:
+        # A member may change its input in place, which neither the next nor the data must see.
+        can_copy = isinstance(batch, Tensor) or is_graph(batch)
+        return self._variables.relabel(self.widened(batch).clone()) if can_copy else batch
+
+    def _checked(self, output: Any, position: int) -> Tensor:
+        if not isinstance(output, Tensor):
+            raise ConfigurationError(
+                f"Member {position} returned a {type(output).__name__}: a member must return one "
+                "tensor. After to_dense_batch, return its first result."
+            )
+        plain: Tensor = self._variables.plain_output(output, f"the output of member {position}")
+        return plain
+
+
+def _as_double(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    for position, output in enumerate(outputs):
+        if output.shape != outputs[0].shape:
+            raise ConfigurationError(
+                f"Member {position} gives the shape {tuple(output.shape)} but member 0 gives "
+                f"{tuple(outputs[0].shape)}. All members must give the same."
+            )
+    return torch.stack(outputs)
+
+
+@dataclass
+class _Plan:
+    """How to run in one mode, training or evaluation."""
+
+    forward: StackedForward | None = None
+    watch: Watch | None = None
+    most_rows: float = 0
+
+
+class Stacked(InTurn):
+    """Raises `Unstackable` unless the members, as they are now, can be run as one.
+
+    `joint` is as for `Stacks`. With `always`, batches are stacked whatever their size.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[nn.Module],
+        variables: Variables,
+        example: Example,
+        *,
+        joint: bool,
+        always: bool,
+    ) -> None:
+        super().__init__(members, variables)
+        self._example = example
+        self._always = always
+        self._plans = {members[0].training: self._prove()}
+        self.stacks = Stacks(members, joint)
+        self._announced: set[bool] = set()
+        if always:
+            self._announce(self._plans[members[0].training], stacked=True)
+
+    def _prove(self) -> _Plan:
+        require_alike(self._members)
+        readings = require_pure(self._members[0])
+        forward = prove(self._members, self._example)
+        largest = _LARGEST_STACKED_CONVOLUTION if forward.convolves else _LARGEST_STACKED
+        most_rows = float("inf") if self._always else largest / max(1.0, forward.width)
+        return _Plan(forward, Watch(self._members, readings), most_rows)
+
+    def refresh(self) -> None:
+        mode = self._members[0].training
+        plan = self._plans.get(mode)
+        changed = plan is None or (plan.watch is not None and plan.watch.changed())
+        self.stacks.follow_members(replaced=changed or (plan is not None and plan.watch is None))
+        if changed:
+            try:
+                self._plans[mode] = self._prove()
+            except Unstackable as reason:
+                self._give_up(mode, str(reason))
+
+    def _give_up(self, mode: bool, reason: str) -> None:
+        self._plans[mode] = _Plan()
+        stage = "training" if mode else "evaluation"
+        logger.info(f"From now on the members run in turn for {stage}, because {reason}.")
+
+    def _announce(self, plan: _Plan, stacked: bool) -> None:
+        assert plan.forward is not None
+        self._announced.add(stacked)
+        count = len(self._members)
+        if stacked:
+            optimizers = "one optimizer" if self.stacks.joint else "an optimizer each"
+            logger.info(f"The {count} members run stacked ({plan.forward.method}, {optimizers}).")
+        else:
+            logger.info(f"The {count} members run in turn, which is faster for batches this large.")
+
+    def __call__(self, batch: Any) -> Tensor:
+        mode = self._members[0].training
+        compiling = torch.compiler.is_compiling()
+        if not compiling and mode not in self._plans:
+            self.refresh()
+        plan = self._plans.get(mode)
+        if plan is None or plan.forward is None:
+            return self._in_turn(batch)
+        batch = self.widened(batch)
+        if compiling:
+            return plan.forward.run(self.stacks.tensors(), batch)
+        stacked = rows_of(batch) <= plan.most_rows
+        if mode and stacked not in self._announced:
+            self._announce(plan, stacked)
+        if not stacked:
+            return self._in_turn(batch)
+        try:
+            return plan.forward.run(self.stacks.tensors(), batch)
+        except Exception as error:
+            reason = f"stacking failed on a later batch: {str(error).partition(chr(10))[0]}"
+        # If the batch itself is at fault, this raises the error that a member alone would.
+        outputs = self._in_turn(batch)
+        self._give_up(mode, reason)
+        return outputs
+
+    def _in_turn(self, batch: Any) -> Tensor:
+        if not self.stacks.joint:
+            return super().__call__(batch)
+        each = enumerate(self.stacks.member_tensors())
+        return _joined([self._on_slices(position, tensors, batch) for position, tensors in each])
+
+    def member(self, position: int, batch: Any) -> Tensor:
+        if not self.stacks.joint:
+            return super().member(position, batch)
+        return self._on_slices(position, self.stacks.member_tensors()[position], batch)
+
+    def _on_slices(self, position: int, tensors: Sequence[Tensor], batch: Any) -> Tensor:
+        output = self.stacks.call_member(position, tensors, self._own_copy(batch))
+        return self._checked(output, position)
+
+    def release(self) -> None:
+        self.stacks.release()

@@ -1,0 +1,294 @@
+"""Whatever the members are, each ends where it would have alone, and the log says how it ran."""
+
+import copy
+import io
+import random
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD
+from torch_geometric.data import Batch
+
+from tests.engine.solver import members as zoo
+from tests.engine.solver.helpers import (
+    alone,
+    assert_same_weights,
+    fit,
+    in_batches,
+    point_clouds,
+    table,
+)
+from treadle import Callback
+from treadle.errors import ConfigurationError
+from treadle.solver import FeedForward, LabelTensor, TorchOptimizer
+
+STEP = TorchOptimizer(SGD, lr=0.05, momentum=0.5, weight_decay=0.1)
+
+
+def check_against_alone(members, x=None, y=None, **options):
+    x, y = table() if x is None else (x, y)
+    expected = [alone(m, in_batches(x, y, 8), optimizer=SGD, **STEP.kwargs)[0] for m in members]
+    trainer = fit(x, y, members, {"batch_size": 8}, optimizers=STEP, **options)
+    assert_same_weights(members, expected)
+    return trainer
+
+
+@pytest.mark.parametrize("name", zoo.TENSOR_MEMBERS)
+def test_tensor_members(name, caplog):
+    make, path = zoo.TENSOR_MEMBERS[name]
+    members = [make() for _ in range(3)]
+    x, y = table(25)
+    batches = in_batches(x[:20], y[:20], 8)
+    expected = [alone(member, batches, optimizer=SGD, **STEP.kwargs)[0] for member in members]
+    options = {"batch_size": 8, "train_size": 0.8, "val_size": 0.2, "num_sanity_val_steps": 0}
+    trainer = fit(x, y, members, options, optimizers=STEP)
+    assert path in caplog.text
+    assert_same_weights(members, expected)
+    losses = [nn.functional.mse_loss(m.eval()(x[20:].clone()), y[20:]).item() for m in expected]
+    assert trainer.callback_metrics["val_loss"] == pytest.approx(sum(losses) / 3, rel=1e-4)
+
+
+@pytest.mark.parametrize("sizes", [[6] * 7, [7, 9, 5, 8, 3, 6, 4]], ids=["equal", "different"])
+@pytest.mark.parametrize("name", zoo.GRAPH_MEMBERS)
+def test_graph_members(name, sizes, caplog):
+    make, path = zoo.GRAPH_MEMBERS[name]
+    members, graphs = [make() for _ in range(3)], point_clouds(sizes)
+    target = torch.randn(7, 1) if name == "pooled" else torch.randn(7, max(sizes), 1)
+    batches = []
+    for rows in torch.arange(7).split(3):
+        batch = Batch.from_data_list([graphs[i] for i in rows])
+        batches.append((batch, (target[rows], [sizes[i] for i in rows])))
+
+    def over_real_nodes(output, truth):
+        y, counts = truth
+        if y.ndim == 3:
+            y = torch.cat([rows[:n] for rows, n in zip(y, counts, strict=True)])
+        if output.ndim == 3:
+            output = torch.cat([rows[:n] for rows, n in zip(output, counts, strict=True)])
+        return (output - y).square().mean()
+
+    expected = [alone(member, batches, loss=over_real_nodes)[0] for member in members]
+    fit(graphs, target, members, {"batch_size": 3})
+    assert path in caplog.text
+    assert_same_weights(members, expected, 1e-3 if name == "GAT" else 2e-5)
+
+
+def scaled_by(factor):
+    member = zoo.Residual()
+    member.forward = types.MethodType(lambda self, x: factor * self.lift(x)[:, :2], member)
+    return member
+
+
+def with_attribute(member, **attributes):
+    vars(member).update(attributes)
+    return member
+
+
+def with_hook(member):
+    member.register_forward_hook(lambda layer, inputs, output: output * 2)
+    return member
+
+
+def with_gradient_hook(member):
+    # A copy of a parameter has no hooks, so the member adds its own again.
+    member.weight.register_hook(lambda gradient: gradient)
+    return member
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda i: FeedForward(4, 2, func=[nn.Tanh, nn.ReLU][i]), "differ in `model.1`"),
+        (lambda i: FeedForward(4, 2, inner_size=5 + i), "differ in"),
+        (lambda i: zoo.layers(nn.LeakyReLU(0.1 + i)), "`1.negative_slope`"),
+        (lambda i: zoo.Residual(scale=1.0 + i), "`scale`"),
+        (lambda i: with_attribute(zoo.Residual(), scale=torch.tensor(1.0 + i)), "`scale`"),
+        (lambda i: scaled_by(1 + i), "closure"),
+        (lambda i: zoo.layers(nn.BatchNorm1d(8).train(bool(i))), "`1.training`"),
+        (lambda i: zoo.layers(nn.Linear(8, 8).requires_grad_(bool(i))), "`1.weight`"),
+        (lambda i: with_hook(nn.Linear(4, 2)), "hook"),
+        (lambda i: with_hook(nn.Linear(4, 2)) if i else nn.Linear(4, 2), "hook"),
+        (lambda i: with_gradient_hook(nn.Linear(4, 2)), "gradient hook"),
+    ],
+)
+def test_members_that_only_look_alike_run_in_turn(make, reason, caplog):
+    check_against_alone([make(0), make(0), make(1)])
+    assert "in turn" in caplog.text
+    assert reason in caplog.text
+
+
+SEEN = []
+FACTOR = 1.0
+
+
+class RecordsGlobally(zoo.ShapeBranch):
+    def forward(self, x):
+        return self.layer(self.noted(x))
+
+    def noted(self, x):
+        SEEN.append(len(x))
+        return x
+
+
+class RecordsOnItself(zoo.ShapeBranch):
+    def __init__(self):
+        super().__init__()
+        self.seen = SEEN
+
+    def forward(self, x):
+        self.seen.append(x.shape[0])
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("make", [RecordsGlobally, RecordsOnItself])
+def test_a_member_with_side_effects_sees_each_batch_and_no_other(make):
+    SEEN.clear()
+    fit(*table(), [make(), make()], {"batch_size": 8, "max_epochs": 1})
+    assert SEEN == [8, 8, 8, 8, 4, 4]
+
+
+class Noisy(nn.Module):
+    """Its gradient shows the noise that it drew."""
+
+    def __init__(self, noise):
+        super().__init__()
+        self.noise = noise
+        self.weight = nn.Parameter(torch.zeros(64))
+
+    def forward(self, x):
+        return (self.noise(x) * self.weight).sum(1)
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        nn.Dropout(0.5),
+        nn.Sequential(nn.Unflatten(1, (64, 1)), nn.Dropout1d(0.5), nn.Flatten()),
+        lambda x: nn.functional.dropout(x, 0.5),
+        lambda x: x * torch.rand_like(x),
+        lambda x: x * torch.rand(64),
+        lambda x: x * random.random(),
+    ],
+)
+def test_members_draw_their_own_noise_at_each_step(noise):
+    class Gradients(Callback):
+        def on_train_batch_end(self, trainer, solver, *_):
+            for member in solver.models:
+                drawn.append(tuple(member.weight.tolist()))
+                member.weight.data.zero_()
+
+    drawn, members = [], [Noisy(noise) for _ in range(3)]
+    options = {"callbacks": [Gradients()], "max_epochs": 3}
+    fit(torch.ones(1, 64), torch.ones(1), members, options, optimizers=TorchOptimizer(SGD))
+    assert len(set(drawn)) == 9
+
+
+class ReadsAGlobal(zoo.ShapeBranch):
+    def forward(self, x):
+        return self.layer(x) * FACTOR
+
+
+def set_factor(members):
+    globals()["FACTOR"] = 3.0
+
+
+def each(change):
+    return lambda members: [change(member) for member in members]
+
+
+CHANGES = {
+    "a setting of all": (zoo.Residual, each(lambda m: setattr(m, "scale", 2.0))),
+    "a setting of one": (zoo.Residual, lambda members: setattr(members[1], "scale", 2.0)),
+    "a global": (ReadsAGlobal, set_factor),
+    "a new hook": (zoo.Residual, lambda members: with_hook(members[2].lift)),
+    "a frozen layer": (zoo.Residual, each(lambda m: m.lift.requires_grad_(False))),
+    "new data": (zoo.Residual, each(lambda m: setattr(m.gain, "data", torch.ones(8)))),
+    "a new buffer": (zoo.Residual, each(lambda m: setattr(m, "shift", torch.ones(4)))),
+    "a frozen batch norm": (lambda: zoo.layers(nn.BatchNorm1d(8)), each(lambda m: m[1].eval())),
+}
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_batch_end"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_changes_during_a_fit_take_effect(name, hook):
+    make, change = CHANGES[name]
+
+    def once(self, trainer, solver, *_):
+        if trainer.global_step == 3 - (hook == "on_train_batch_end"):
+            change(solver.members)
+
+    x, y = table()
+    members = [make() for _ in range(3)]
+    expected = copy.deepcopy(members)
+    for group, stack in ((members, True), (expected, False)):
+        globals()["FACTOR"] = 1.0
+        callback = type("Change", (Callback,), {hook: once})()
+        fit(x, y, group, {"batch_size": 8, "callbacks": [callback]}, optimizers=STEP, stack=stack)
+    assert_same_weights(members, expected)
+
+
+def test_freezing_only_some_stacked_members_is_refused():
+    class Freeze(Callback):
+        def on_train_epoch_start(self, trainer, solver):
+            solver.models[0].requires_grad_(False)
+
+    with pytest.raises(ConfigurationError, match="stack=False"):
+        fit(*table(), [nn.Linear(4, 2), nn.Linear(4, 2)], {"callbacks": [Freeze()]})
+
+
+def test_large_batches_run_in_turn_and_agree(caplog):
+    x, y = table(3000)
+    members = [zoo.layers(nn.Linear(8, 200), nn.ReLU(), nn.Linear(200, 8)) for _ in range(2)]
+    forced = copy.deepcopy(members)
+    keys = fit(x, y, members, optimizers=STEP).solver.state_dict().keys()
+    assert "in turn, which is faster" in caplog.text
+    assert "stacked" not in caplog.text
+    assert fit(x, y, forced, optimizers=STEP, stack=True).solver.state_dict().keys() == keys
+    assert "stacked" in caplog.text
+    assert_same_weights(members, forced)
+
+
+def test_stack_true_fails_with_the_reason():
+    with pytest.raises(ConfigurationError, match="changes their own"):
+        fit(*table(), [zoo.Counting(), zoo.Counting()], stack=True)
+
+
+class ByName(zoo.ShapeBranch):
+    def forward(self, x):
+        return self.layer(torch.cat([x.extract(["d", "a"]), x["b"], x.tensor[:, 2:3]], 1))
+
+
+@pytest.mark.parametrize("stack", [True, False])
+def test_members_can_pick_columns_by_name(stack):
+    x, y = table()
+    x = LabelTensor(x, ["a", "b", "c", "d"])
+    members = [ByName() for _ in range(3)]
+    expected = [alone(member, [(x, y)])[0] for member in members]
+    fit(x, y, members, stack=stack)
+    assert_same_weights(members, expected)
+
+
+def test_lazy_members_are_stacked(caplog):
+    members = [nn.Sequential(nn.LazyLinear(3), nn.Tanh(), nn.LazyLinear(2)) for _ in range(2)]
+    fit(*table(), members)
+    assert zoo.BATCHED in caplog.text
+    assert members[1][0].weight.shape == (3, 4)
+
+
+def test_a_shared_parameter_is_stepped_once():
+    trunk, x, y = nn.Linear(4, 2), *table()
+    expected, _ = alone(trunk, [(x, y)], 1, SGD, lr=0.2)
+    members = [nn.Sequential(trunk), nn.Sequential(trunk)]
+    fit(x, y, members, {"max_epochs": 1}, optimizers=TorchOptimizer(SGD, lr=0.1))
+    assert_same_weights([trunk], [expected])
+
+
+def test_members_are_independent_after_a_fit():
+    members = [nn.Linear(4, 2) for _ in range(50)]
+    solver = fit(*table(), members).solver
+    assert members[0].weight.untyped_storage().nbytes() == 4 * 2 * 4
+    torch.save(members[0], io.BytesIO())
+    x = torch.randn(3, 4, dtype=torch.float64)
+    assert torch.equal(solver.double()(x)[7], members[7](x))
