@@ -1,16 +1,17 @@
 """Opening a project's registry, moving it to a new remote, and pruning the store."""
 
 import fcntl
-import subprocess
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 from treadle_flows.promotion import registry
 from treadle_flows.promotion.registry import Registry
 from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.store import RESUME, RUNS, Store
+from treadle_tasks.orchestration.driver import Dvc
 
 STALE_DAYS = 14
 
@@ -55,11 +56,11 @@ def _carry_over(checkout: Checkout, local: Store, remote: Store) -> None:
             name = f"{folder}/{entry.name}"
             remote.upload(Path(local.locate(name)), name)
     _merge(Registry(local), Registry(remote))
-    push = [sys.executable, "-P", "-m", "dvc", "push", "--quiet", "--all-experiments"]
-    if subprocess.run(push, cwd=checkout.root, stdout=sys.stderr).returncode:
-        print(
-            "Earlier runs' data is not pushed: run `dvc push --all-experiments`.", file=sys.stderr
-        )
+    if commits := checkout.experiments():
+        with Dvc(checkout.root, partial(print, file=sys.stderr)) as dvc:
+            remote.transfer(
+                partial(dvc.call, "push", targets=None, remote=remote.remote, commits=commits)
+            )
     local.remove_tree("")
 
 

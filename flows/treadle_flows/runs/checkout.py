@@ -56,6 +56,10 @@ class Checkout:
         listing = self._git("ls-files", "-z", "--others", "--exclude-standard", "--", *paths)
         return listing.split("\0")[:-1]
 
+    def experiments(self) -> list[str]:
+        """The commits of the DVC experiments."""
+        return self._git("for-each-ref", "--format=%(objectname)", "refs/exps/??/*/*").split()
+
     def keep_experiment(self, name: str, base: str, folder: Path, files: Iterable[str]) -> str:
         """Commit a folder's files on top of `base` as a DVC experiment; returns the commit.
 

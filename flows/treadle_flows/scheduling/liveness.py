@@ -6,6 +6,7 @@ acts on such a crash until the run has had time to do that.
 """
 
 import contextvars
+import logging
 import os
 import signal
 import threading
@@ -18,7 +19,7 @@ from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.events import Event, Resource
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.exceptions import ObjectNotFound
+from prefect.exceptions import FailedRun, ObjectNotFound
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Cancelling, Failed, Running
 
@@ -97,6 +98,8 @@ def give_up_on(run: FlowRun) -> None:
 
 def supervise(body: Callable[[], State[None]], parent: UUID | None = None) -> State[None]:
     """Run a deployed flow's body with beats. A user's error becomes a Failed state."""
+    for name in ("prefect.flow_runs", "prefect.engine"):
+        logging.getLogger(name).addFilter(_adds_something)
     with _beating(this_run().id, parent):
         try:
             state = body()
@@ -105,6 +108,11 @@ def supervise(body: Callable[[], State[None]], parent: UUID | None = None) -> St
         # Prefect itself tries for only a minute to record the result.
         patiently(client().hello)
     return state
+
+
+def _adds_something(record: logging.LogRecord) -> bool:
+    """Prefect raises a Failed state once more on its way out, and logs that as unexpected."""
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
 
 
 @contextmanager

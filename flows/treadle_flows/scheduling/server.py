@@ -1,5 +1,8 @@
 """A Prefect server in a child process that ends with its parent."""
 
+import asyncio
+import fcntl
+import gc
 import os
 import socket
 import subprocess
@@ -60,7 +63,11 @@ class Server:
         return True
 
     def _start(self) -> None:
-        variables = {"PREFECT_API_URL": self.url, "PREFECT_SERVER_UI_API_URL": self.url}
+        variables = {
+            "PREFECT_API_URL": self.url,
+            "PREFECT_SERVER_UI_API_URL": self.url,
+            "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
+        }
         if self._embedded:
             variables |= {
                 "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
@@ -77,11 +84,37 @@ class Server:
         )
 
 
+def _migrate() -> None:
+    """Bring the database up to date, one server at a time: two at once corrupt a new one."""
+    from prefect.server.database import provide_database_interface
+    from prefect.settings import get_current_settings
+
+    async def migrate() -> None:
+        database = provide_database_interface()
+        try:
+            await database.create_db()
+        finally:
+            await (await database.engine()).dispose()
+
+    home = get_current_settings().home
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with (home / "migration.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            asyncio.run(migrate())
+    except Exception as error:
+        sys.exit(f"Prefect's database in {home} cannot be used: {str(error).splitlines()[0]}")
+
+
 def _serve(descriptor: int, embedded: bool) -> None:
+    gc.disable()  # Starting makes millions of objects and next to no garbage.
     import uvicorn
     from prefect.server.api.server import create_app
 
+    _migrate()
     app = create_app(ephemeral=embedded, final=True)
+    gc.freeze()
+    gc.enable()
     config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
 

@@ -149,10 +149,12 @@ class Operations:
             repo.stage_cache.save(loaded)
         self._visited.add(stage)
 
-    def push(self, targets: list[str] | None, remote: dict[str, Any]) -> None:
+    def push(
+        self, targets: list[str] | None, remote: dict[str, Any], commits: list[str] | None = None
+    ) -> None:
         """Upload outputs; `remote` is a section of DVC's configuration, kept off the disk."""
         with Repo(config={"remote": {"treadle": remote}}) as repo, _quietly():
-            repo.push(targets, remote="treadle")
+            repo.push(targets, remote="treadle", revs=commits, workspace=not commits)
 
     def pull(self, targets: list[str], remote: dict[str, Any]) -> None:
         """Download outputs and put them in place."""

@@ -1,0 +1,81 @@
+"""What a run takes with it, and the copy of its resume state."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.flows.cluster import Project, bare_environment
+from tests.support.processes import wait_for
+from treadle import storage
+from treadle_flows import deployments
+from treadle_flows.runs import snapshot
+from treadle_flows.runs.checkout import Checkout
+from treadle_flows.runs.mirror import Mirror
+from treadle_flows.runs.store import Store
+from treadle_flows.runs.workspace import workspace
+from treadle_tasks import params
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Project.toy(tmp_path / "toy", bare_environment(tmp_path / "home"))
+
+
+def test_a_snapshot_has_tracked_and_declared_files_but_no_credentials(toy):
+    for name in (".env", "keys/prod.env", "notes.txt", "credentials.json"):
+        storage.write_bytes(toy.root / name, b"x")
+    toy.command("git", "add", ".env", "keys", "notes.txt")
+    files = set(snapshot.select(Checkout(toy.root), params.load(toy.root)))
+    assert {"toy.py", "notes.txt", "params.yaml", "dvc.yaml"} <= files
+    assert not files & {".env", "keys/prod.env", "credentials.json", ".dvc/config"}
+
+
+def test_an_experiment_holds_the_workspaces_files_and_leaves_git_alone(toy, tmp_path):
+    checkout = Checkout(toy.root)
+    status, head = toy.command("git", "status", "--porcelain").stdout, checkout.head()
+    storage.write_bytes(tmp_path / "work/new ü.py", b"new")
+    checkout.keep_experiment("trial", head, tmp_path / "work", ["new ü.py", "params.yaml"])
+    ref = f"refs/exps/{head[:2]}/{head[2:]}/trial"
+    changes = toy.command("git", "diff", "-z", "--name-status", head, ref).stdout
+    assert changes.split("\0")[:-1] == ["A", "new ü.py", "D", "params.yaml"]
+    assert (toy.command("git", "status", "--porcelain").stdout, checkout.head()) == (status, head)
+
+
+def test_workspaces_are_separate_and_never_write_through_a_link(tmp_path):
+    storage.write_bytes(tmp_path / "data/rows.csv", b"rows")
+    with workspace(tmp_path / "runs", tmp_path / "cache", depth=1) as first:
+        first.link("../data", tmp_path / "data")
+        first.link("../data/rows.csv", tmp_path / "data/rows.csv")
+        assert (first.root / "../data/rows.csv").read_bytes() == b"rows"
+        with workspace(tmp_path / "runs", tmp_path / "cache") as second:
+            assert not first.root.is_relative_to(second.root)
+    assert not first.root.exists() and (tmp_path / "data/rows.csv").read_bytes() == b"rows"
+
+
+def test_the_mirror_gives_back_the_newest_state_of_the_same_fit_only(tmp_path):
+    store, here = Store(str(tmp_path / "store"), {}), tmp_path / "here"
+    with pytest.raises(KeyboardInterrupt), Mirror(store, "fit", here).following("run"):
+        storage.write_bytes(here / "key/best-1.ckpt", b"1")
+        storage.write_bytes(here / "key/last.ckpt", b"1")
+        wait_for(lambda: len(store.entries("resume")) == 3, "the first copy")
+        storage.remove(here / "key/best-1.ckpt")
+        storage.write_bytes(here / "key/last.ckpt", b"2")
+        raise KeyboardInterrupt
+    assert len(store.entries("resume")) == 2
+    for key in ("fit", "other"):
+        Mirror(store, key, tmp_path / key).restore()
+    assert [entry.name for entry in storage.walk(tmp_path / "fit")] == ["key/last.ckpt"]
+    assert (tmp_path / "fit/key/last.ckpt").read_bytes() == b"2"
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("name", ["fashion", "no", "2024", "my shop", "größe: x"])
+def test_a_projects_name_survives_prefect_yaml(tmp_path, name):
+    (tmp_path / "prefect.yaml").write_text(deployments.prefect_yaml(name))
+    read = deployments.read(tmp_path)
+    assert read.project == name and read.of("fit") == (name, "gpu", None)
+
+
+def test_the_repositorys_deployments_are_those_of_a_new_project():
+    checked_in = Path(__file__).parents[2] / "prefect.yaml"
+    assert checked_in.read_text() == deployments.prefect_yaml("fashion")
