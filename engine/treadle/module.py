@@ -51,7 +51,7 @@ class Module(Attached, Hyperparameters, DataHooks, ModuleHooks, nn.Module):
     def configure_optimizers(self) -> Any:
         """Return the optimizers and their schedulers."""
 
-    # Switches of mode around evaluation. Without an override, each submodule gets its own mode back.
+    # Switches around evaluation. Without an override, each submodule gets its own mode back.
 
     def on_validation_model_eval(self) -> None:
         self.eval()
@@ -195,7 +195,7 @@ class Module(Attached, Hyperparameters, DataHooks, ModuleHooks, nn.Module):
     def _update(self, caller: str) -> "Update":
         if self._run is None or self._run.update is None:
             raise ConfigurationError(
-                f"self.{caller}() works only during Trainer.fit. Afterwards, use trainer.optimizers."
+                f"self.{caller}() works only during a fit. Afterwards, use trainer.optimizers."
             )
         return self._run.update
 

@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.callbacks import Callback, ModelCheckpoint, ModelSummary, ProgressBar
 from treadle.datamodule import DataModule
@@ -28,6 +28,7 @@ from treadle.readings import Readings
 from treadle.settings import refuse_unknown, translate_lightning_1
 
 PathLike = str | os.PathLike[str]
+_Result = TypeVar("_Result")
 
 
 class Trainer(Readings):
@@ -125,7 +126,7 @@ class Trainer(Readings):
         return_predictions: bool | None = None,
         ckpt_path: PathLike | None = None,
     ) -> list[Any] | None:
-        """Each batch's output, on the CPU and in the data set's order; a list per loader if many."""
+        """Each batch's output, on the CPU, in the data set's order. A list per loader if many."""
         module, ckpt_path = self._to_evaluate(model, ckpt_path, datamodule, predict=dataloaders)
         work = partial(Session.predict, keep=return_predictions is not False)
         return self._launch("predict", module, work, ckpt_path)
@@ -184,13 +185,17 @@ class Trainer(Readings):
         self.callbacks = [*(one for one in self.callbacks if type(one) not in replaced), *own]
         return model
 
-    def _launch(self, fn: str, module: Module, work: Any, ckpt_path: PathLike | None) -> Any:
-        job = partial(self._run, fn, module, work, ckpt_path and os.fspath(ckpt_path))
+    def _launch(
+        self, fn: str, module: Module, work: Callable[..., _Result], ckpt_path: PathLike | None
+    ) -> _Result:
+        job = partial(
+            self._run, fn, module, work, None if ckpt_path is None else os.fspath(ckpt_path)
+        )
         before = copy.copy(self.state), self.current_run, self.ckpt_path
         self.state.status, self.state.fn = Status.RUNNING, fn
         status = Status.INTERRUPTED
         try:
-            result = on_every_rank(self.strategy, job)
+            result: _Result = on_every_rank(self.strategy, job)
             status = Status.FINISHED
             return result
         finally:

@@ -71,7 +71,7 @@ class ProgressBar(Callback):
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
-    def on_validation_end(self, trainer: Any, *more: Any) -> None:
+    def on_validation_end(self, *arguments: Any, **named: Any) -> None:
         if self._line_is_open:
             self._line_is_open = False
             print("\r\x1b[K", end="", flush=True)
@@ -100,7 +100,7 @@ class ProgressBar(Callback):
         return f"[{'#' * filled}{'-' * (_BAR_WIDTH - filled)}] {done}/{total}"
 
     def _show_epoch(self, trainer: Any) -> None:
-        self.on_validation_end(trainer)
+        self.on_validation_end()
         print(self._unshown_epoch + _values(trainer), flush=True)
         self._unshown_epoch = ""
         self._next_epoch_line = monotonic() + _LEAST_SECONDS_BETWEEN_EPOCH_LINES

@@ -1,6 +1,6 @@
 """Keeping buffers equal over ranks. Gradients do that for parameters; here rank 0's are copied."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -24,7 +24,7 @@ class BufferSync:
         self._strategy.copy_from_rank_zero(_saved_buffers(self._norms))
 
 
-def _saved_buffers(parts: list[nn.Module]) -> Iterator[Tensor]:
+def _saved_buffers(parts: Sequence[nn.Module]) -> Iterator[Tensor]:
     for part in parts:
         for name, buffer in part._buffers.items():
             if buffer is not None and name not in part._non_persistent_buffers_set:

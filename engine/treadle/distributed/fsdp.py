@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from treadle.hook_table import Hook
 
 # Smaller blocks stay with their parent: each block costs two messages per step.
 _LEAST_BLOCK_PARAMETERS = 100_000
+_MESH_NUMBERS = count()
 
 
 class _Root(nn.Module):
@@ -44,7 +46,10 @@ class Sharding:
         self._module, self._root = module, _Root(module)
         self._whole = dict(module.named_parameters())
         self._before = [(part, type(part), _attributes(part)) for part in module.modules()]
-        mesh = init_device_mesh(strategy.root_device.type, (strategy.world_size,))
+        # torch caches by equal meshes, and would hand back one with an earlier run's connections.
+        names = (f"ranks-{next(_MESH_NUMBERS)}",)
+        device_type, shape = strategy.root_device.type, (strategy.world_size,)
+        mesh = init_device_mesh(device_type, shape, mesh_dim_names=names)
         uses = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
         for block in (*_blocks(module, uses), self._root):
             whole = [p for p in block.parameters() if not is_sharded(p)]

@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,7 +44,7 @@ def on_every_rank(strategy: Strategy, job: Callable[[], _Result]) -> _Result:
             for local in range(1, ranks)
         ]
         others = RankProcesses(Path(folder), {p.rank: partial(as_rank, p) for p in places})
-        failed = True
+        failed, excepthook = True, sys.excepthook
         try:
             with others.supervised():
                 result = as_rank(first)
@@ -51,6 +52,7 @@ def on_every_rank(strategy: Strategy, job: Callable[[], _Result]) -> _Result:
             return result
         finally:
             strategy.disconnect(failed=failed)
+            sys.excepthook = excepthook  # Connecting made it prefix each line with the rank.
 
 
 def _as_rank(

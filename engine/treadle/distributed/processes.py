@@ -1,6 +1,7 @@
 """The processes of the other ranks on this node: starting them, and learning how they ended."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -33,7 +34,14 @@ _EXIT_SECONDS = 30.0
 
 def can_fork() -> bool:
     """Forking is instant and shares memory, but CUDA and its autograd threads do not survive it."""
-    return sys.platform == "linux" and not torch.cuda.device_count()
+    if sys.platform != "linux" or torch.cuda.device_count():
+        return False
+    # Tracing with fake tensors can start those threads even where there is no GPU.
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            if name.read_text().startswith("pt_autograd"):
+                return False
+    return True
 
 
 class RankProcesses:
@@ -78,6 +86,7 @@ class RankProcesses:
                 pids.append(pid)
             else:
                 os.close(held)
+                gc.freeze()  # The parent's garbage is the parent's to finalise.
                 _serve(lambda: job, report, lifeline)
 
         sys.stdout.flush()
@@ -131,7 +140,9 @@ class RankProcesses:
                     f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited {code}"
                 )
                 return RankError(f"Rank {rank} {how}. If nobody stopped it, check its memory use.")
-        reports = [(*wire.loads(p.read_bytes()), r) for r, p in self._reports.items() if p.exists()]
+        reports: list[Any] = [
+            (*wire.loads(p.read_bytes()), r) for r, p in self._reports.items() if p.exists()
+        ]
         if not reports or min(reports)[0] > noticed:
             return None
         _, text, pickled, rank = min(reports)

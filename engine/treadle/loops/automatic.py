@@ -22,7 +22,7 @@ class AutomaticUpdate(Update):
         super().__init__(run)
         hooks = run.hooks
         self._before_zero_grad = hooks.event("on_before_zero_grad", 1)
-        self._own_zero_grad = hooks.method("optimizer_zero_grad", 4, "update")
+        self._own_zero_grad = hooks.method("optimizer_zero_grad", 3, "update")
         self._own_backward = hooks.method("backward", 3, "step")
         self._own_clipping = hooks.method("configure_gradient_clipping", 3, "update")
         self._own_step = hooks.method("optimizer_step", 4, "update")
@@ -45,7 +45,7 @@ class AutomaticUpdate(Update):
             loss = output.get("loss")
         if not isinstance(loss, Tensor) or loss.ndim:
             loss = as_scalar(loss)
-        samples = detached.get("batch_size")
+        samples: Any = detached.get("batch_size")
         if samples is None:
             weighted = self._connected or self._settings.accumulate_grad_batches > 1
             samples = self._metrics.weight() if weighted else 1
@@ -112,7 +112,7 @@ class AutomaticUpdate(Update):
             if self._before_zero_grad is not None:
                 self._before_zero_grad(optimizer)
             if self._own_zero_grad is not None:
-                self._own_zero_grad(self._progress.epoch, index, optimizer, place)
+                self._own_zero_grad(self._progress.epoch, index, optimizer)
             else:
                 (self._fused[place] or optimizer).zero_grad()
 
@@ -136,7 +136,7 @@ class AutomaticUpdate(Update):
         def closure() -> Tensor:
             losses = first.pop() if first else self._evaluate_again(self.optimizers[place])
             counted = [(samples, loss) for samples, loss in losses if samples]
-            total = sum(samples * loss for samples, loss in counted)
+            total: Any = sum(samples * loss for samples, loss in counted)
             count = sum(samples for samples, _ in counted)
             if self._connected:  # Each rank's line search must take the same path.
                 total, count = self._run.strategy.host_reduce([float(total), count])

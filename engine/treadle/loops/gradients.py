@@ -30,7 +30,7 @@ class Window:
         """Zero until the window's first backward pass."""
 
     def admit(self, samples: float | None, batches: int, *, last: bool) -> float | None:
-        """Add a batch; `None` samples if it has no loss. Returns the factor for its loss, if any."""
+        """Add a batch (`None` samples: it has no loss). Returns the factor for its loss."""
         expected = samples
         if self._coupled:
             expected, losses = self._strategy.host_reduce([samples or 0, samples is not None])

@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle import storage
@@ -27,9 +28,7 @@ class Start:
 
 def absolute(location: str | os.PathLike[str]) -> str:
     text = os.fspath(location)
-    return (
-        text.rstrip("/") if storage.is_remote(text) else os.path.abspath(os.path.expanduser(text))
-    )
+    return text.rstrip("/") if storage.is_remote(text) else str(Path(text).expanduser().absolute())
 
 
 def find_start(trainer: "Trainer", ckpt_path: str, *, fitting: bool) -> Start | None:

@@ -1,6 +1,8 @@
 """Everything around the loops: preparing a run on one rank, and cleaning up after it."""
 
+import gc
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -101,6 +103,8 @@ class Session:
         run, trainer, module, undo = self.run, self.trainer, self.run.module, self._undo
         device = run.strategy.root_device
         with undo:
+            if "torch._dynamo" not in sys.modules:
+                undo.callback(_free_frames_held_by_imports)
             undo.callback(run.release)
             undo.callback(vars(module).__setitem__, "_run", module._run)
             if not new_seed:  # Evaluating leaves the generators exactly as it found them.
@@ -162,7 +166,7 @@ class Session:
             run.progress.seed = run.seed
         if fitting:
             run.seed = run.progress.seed
-        trainer.ckpt_path = start and start.path
+        trainer.ckpt_path = start.path if start else None
         return start
 
     def _set_up(self, start: Start | None) -> None:
@@ -249,6 +253,12 @@ class Session:
     def _finalize_loggers(self, status: str) -> None:
         for logger in self.trainer.loggers if self.trainer.is_global_zero else ():
             logger.finalize(status)
+
+
+def _free_frames_held_by_imports() -> None:
+    """The first optimizer imports dynamo, which leaves cycles that hold our frames and model."""
+    if "torch._dynamo" in sys.modules:
+        gc.collect()
 
 
 @contextmanager
