@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -81,9 +81,10 @@ class ProblemBatches(BatchSource):
         self._names = tuple(sorted(samples, key=lambda name: -len(rows[name])))
         self._samples = [samples[name] for name in self._names]
         self._rows = [rows[name] for name in self._names]
-        self.batch_size = int(batch_size or len(self._rows[0]))
-        # The order within a single batch changes nothing, so that batch is cut once and kept.
-        self._is_one_batch = self.batch_size >= len(self._rows[0])
+        longest = len(self._rows[0])
+        self.batch_size = min(int(batch_size or longest), longest)
+        # The order within a single batch changes nothing, so that batch can be cut once and kept.
+        self._is_one_batch = self.batch_size == longest
         self._shuffle = shuffle and not self._is_one_batch
         self._kept: dict[tuple[Shard, torch.device], list[Any]] = {}
 
@@ -98,12 +99,13 @@ class ProblemBatches(BatchSource):
         return math.ceil(len(own) / self.batch_size)
 
     def open(self, plan: Pass) -> Iterator[Any]:
-        if not self._is_one_batch or plan.start:
+        is_cheap = plan.device.type == "cpu" and self._samples[0].are_plain_rows
+        if not self._is_one_batch or plan.start or is_cheap:
             return self._cut(plan)
         key = plan.shard, plan.device
         if key not in self._kept:
             self._kept[key] = list(self._cut(plan))
-        return iter(self._kept[key])
+        return map(_copied, self._kept[key])  # A hook may change its batch in place.
 
     def close(self) -> None:
         self._kept.clear()
@@ -158,6 +160,13 @@ class ProblemBatches(BatchSource):
                 if cycle := math.ceil(len(own := rows[rank::ranks]) / size):
                     counts[position] += samples.target_rows(own[step % cycle * size :][:size])
         return counts
+
+
+def _copied(batch: Any) -> Any:
+    if not isinstance(batch, Parts):
+        return tuple(value.clone() for value in batch)
+    pairs = [_copied(pair) for pair in batch.pairs]
+    return replace(batch, lead=pairs[0][1], pairs=pairs)
 
 
 def _relative_shares(counts: list[int], wholes: list[int], device: torch.device) -> Tensor:

@@ -298,6 +298,9 @@ class DeepEnsembleSupervisedSolver(Module):
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        weights = checkpoint.get("state_dict", {})
+        for key in [key for key in weights if key.startswith("_pina_models.")]:  # PINA wrote it.
+            weights[key.removeprefix("_pina_")] = weights.pop(key)
         own = checkpoint.get(_CHECKPOINT_KEY, {})
         if own.get("version", _CHECKPOINT_VERSION) > _CHECKPOINT_VERSION:
             raise CheckpointError(

@@ -55,7 +55,13 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def labelled(tensor: Tensor, labels: Sequence[str] | None) -> Tensor:
-    return tensor if labels is None else LabelTensor(tensor, labels)
+    if labels is None:
+        return tensor
+    if not torch.compiler.is_compiling():
+        return LabelTensor(tensor, labels)
+    named = tensor.as_subclass(LabelTensor)  # The compiler cannot follow the constructor.
+    named._labels = tuple(labels)
+    return named
 
 
 def is_names(index: object) -> bool:

@@ -78,25 +78,25 @@ class EnsembleLoss:
 
     def align(self, outputs: Tensor, target: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
         """`outputs` and `target` in shapes that correspond element for element."""
-        if outputs.shape[1:] != target.shape:
-            given = tuple(outputs.shape[1:]), tuple(target.shape)
-            if is_graph(batch):
-                outputs, target = _by_node(outputs, target, batch)
-            shape, expected = outputs.shape[1:], target.shape
+        given = outputs.shape[1:], target.shape
+        if not isinstance(batch, Tensor) and is_graph(batch):
+            outputs, target = _by_node(outputs, target, batch)
+        shape, expected = outputs.shape[1:], target.shape
+        if shape != expected:
             indices = not target.is_floating_point() and not self._elementwise
             without_classes = shape[:1] + shape[2:]
             if self._over_classes and indices and expected == (*without_classes, 1):
                 return outputs, target.squeeze(-1).long()
             if indices and expected == without_classes and (self._over_classes or shape[1] > 1):
                 return outputs, target.long()
-            if shape == (*expected, 1):
-                target = target.unsqueeze(-1)
-            elif shape != expected:
+            if shape != (*expected, 1):
                 raise ConfigurationError(
-                    f"A member's output has shape {given[0]} but the target has shape {given[1]}. "
+                    f"A member's output has shape {tuple(given[0])} but the target has shape "
+                    f"{tuple(given[1])}. "
                     "They must match, except that a target may lack a last axis of size 1, or "
                     "hold whole-number classes for a classification loss."
                 )
+            target = target.unsqueeze(-1)
         if target.dtype != outputs.dtype and (self._elementwise or target.is_floating_point()):
             # Under autocast the outputs are the narrower type, and the target must keep its digits.
             target = target.to(torch.promote_types(outputs.dtype, torch.float32))
@@ -119,10 +119,16 @@ def _one_each(losses: Tensor) -> Tensor:
 
 def _by_node(outputs: Tensor, target: Tensor, graphs: Any) -> tuple[Tensor, Tensor]:
     """Where both have values per node, in rows or padded per graph, both in rows."""
+    if outputs.shape[1:] == target.shape and target.ndim < 3:
+        return outputs, target
     pointers = getattr(graphs, "ptr", None)
     if pointers is None:
         pointers = torch.tensor([0, graphs.num_nodes], device=target.device)
     count, nodes = len(pointers) - 1, graphs.num_nodes
+    if outputs.shape[1:] == target.shape and count * target.shape[1] == nodes:
+        return outputs, target  # There is no padding.
+    if outputs.ndim == 3 and target.ndim == 2 and outputs.shape[1] == target.shape[0]:
+        return outputs, target  # Both have a row per graph, or both a row per node.
 
     def in_rows(values: Tensor, first: int) -> Tensor | None:
         shape = values.shape[first:]

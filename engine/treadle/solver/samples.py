@@ -17,6 +17,7 @@ from treadle.solver.variables import Variables
 # Rows are gathered for many batches at once, but within these bounds, so that memory stays flat.
 _BYTES_PER_GATHER = 4 << 20
 _BATCHES_PER_GATHER = 256
+_EXAMPLE_SAMPLES = 5
 
 
 class _Rows:
@@ -107,12 +108,15 @@ class Samples:
             inputs = self._inputs.batches(gathered, batch_size, device)
             yield from zip(inputs, self._targets.batches(gathered, batch_size, device), strict=True)
 
-    def example(self, size: int, device: Any) -> tuple[Any, Tensor]:
-        """A batch of up to `size` samples from all over the data."""
+    def example(self, device: Any) -> tuple[Any, Tensor]:
+        """A small batch from all over the data."""
+        size = max(2, min(_EXAMPLE_SAMPLES, int(_BYTES_PER_GATHER // max(1, self._bytes_per_row))))
         rows = torch.linspace(0, len(self) - 1, min(size, len(self)), dtype=torch.float64).long()
         return next(self.batches(rows, size, device))
 
 
 def _is_padded(target: Tensor, nodes: Tensor) -> bool:
     """Whether `target` is (graphs, nodes, out) with spare rows for some graphs."""
+    if target.ndim == 2 and not target.is_floating_point():  # A class for each node.
+        return nodes.min().item() < target.shape[1] == nodes.max().item()
     return target.ndim >= 3 and nodes.min().item() < target.shape[1] >= nodes.max().item()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ from treadle.solver.stacking.runner import InTurn, Stacked
 from treadle.solver.stacking.state import Unstackable
 from treadle.solver.variables import Variables
 
-_EXAMPLE_SAMPLES = 5
 # Code in these places expects gradients on the members' own parameters, or may put them there.
 _GRADIENT_EVENTS = ("on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 _TRAINING_METHODS = (
@@ -83,14 +82,14 @@ class Training:
     ) -> InTurn:
         members, trainer, device = solver.members, solver.trainer, solver.device
         in_turn = InTurn(members, variables)
-        batch = in_turn.widened(next(iter(samples.values())).example(_EXAMPLE_SAMPLES, device)[0])
+        batch = in_turn.widened(next(iter(samples.values())).example(device)[0])
         _materialise(members, in_turn, batch)
         if len(members) == 1:
             return in_turn
         if self._stack is False:
             logger.info(f"The {len(members)} members run in turn, because stack=False.")
             return in_turn
-        cast = functools.partial(under_autocast, precision=trainer.precision, device=device)
+        cast = partial(under_autocast, precision=trainer.precision, device=device)
         always = bool(self._stack or trainer.compile or device.type != "cpu")
         try:
             if trainer.strategy.sharded:
@@ -156,6 +155,9 @@ class Training:
         hooks: dict[str, Callable[..., Any]] = {}
         if isinstance(self.runner, Stacked):
             events = {"on_train_epoch_start": 0, "on_validation_epoch_start": 0}
+            hooks["on_train_start"] = _followed_by(
+                hook_table.find(solver, "on_train_start", 0), partial(self._choose_threads, solver)
+            )
             if _may_change_members_between_batches(solver):
                 events["on_train_batch_start"] = 3
             for name, offered in events.items():
@@ -168,6 +170,15 @@ class Training:
         if needs_closures and not hook_table.defines(solver, "optimizer_step"):
             hooks["optimizer_step"] = self._step_alone
         return hooks
+
+    def _choose_threads(self, solver: Any) -> None:
+        batch_size = getattr(solver.trainer.train_dataloader, "batch_size", None)
+        runner = self.runner
+        if not isinstance(runner, Stacked) or not batch_size or solver.device.type != "cpu":
+            return
+        if runner.suits_one_thread(batch_size):
+            solver._run.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
 
     def _step_alone(self, epoch: int, batch_idx: int, optimizer: Any, closure: Any) -> None:
         closure()  # Its first result is the loss of all members, which would mislead a line search.
@@ -189,7 +200,7 @@ def _reads_gradients(solver: Any, base: type) -> bool:
 
 
 def _may_change_members_between_batches(solver: Any) -> bool:
-    callbacks = [each for each in solver.trainer.callbacks if not each.closing_order]
+    callbacks = [c for c in solver.trainer.callbacks if not c.__module__.startswith("treadle.")]
     events = ("on_train_batch_start", "on_train_batch_end")
     return any(hook_table.defines(each, name) for each in (solver, *callbacks) for name in events)
 

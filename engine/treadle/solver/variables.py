@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.errors import ConfigurationError
 from treadle.solver.graphs import is_graph
-from treadle.solver.labels import LabelTensor, as_names, find_columns, labels_of
+from treadle.solver.labels import LabelTensor, as_names, find_columns, labelled, labels_of
 from treadle.solver.problem import AbstractProblem, InputTargetCondition
 
 _RESERVED_NAMES = ("train", "val", "test")
@@ -52,11 +52,11 @@ class Variables:
         if not self.input_labels:
             return value
         if isinstance(value, Tensor):
-            return LabelTensor(value, self.input_labels["x"])
+            return labelled(value, self.input_labels["x"])
         value = copy.copy(value)
         for key, names in self.input_labels.items():
             if key in value:
-                value[key] = LabelTensor(value[key], names)
+                value[key] = labelled(value[key], names)
         return value
 
 

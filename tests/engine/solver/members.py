@@ -162,7 +162,7 @@ TENSOR_MEMBERS = {
     "reshaping": (Reshaping, BATCHED),
     "embedding": (Categories, BATCHED),
     "tied, frozen and unused": (Tied, BATCHED),
-    "attention": (attention, "members run"),
+    "attention": (attention, BATCHED),
     "shape branch": (ShapeBranch, MAPPED),
     "type branch": (TypeBranch, MAPPED),
     "no_grad": (PartlyWithoutGradients, MAPPED),
@@ -172,7 +172,7 @@ TENSOR_MEMBERS = {
     "value branch": (ValueBranch, IN_TURN),
     "counting": (Counting, IN_TURN),
     "changing its input": (ChangingItsInput, IN_TURN),
-    "recurrent": (Recurrent, "members run"),
+    "recurrent": (Recurrent, IN_TURN),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)), IN_TURN),
 }
 
@@ -208,7 +208,7 @@ GRAPH_MEMBERS = {
     "GCN": (NodeNetwork, BATCHED),
     "GCN in rows": (lambda: NodeNetwork(dense=False), BATCHED),
     "SAGE": (lambda: NodeNetwork(convolution=SAGEConv), BATCHED),
-    "GAT": (lambda: NodeNetwork(convolution=GATConv), "members run"),
+    "GAT": (lambda: NodeNetwork(convolution=GATConv), BATCHED),
     "branching GCN": (CheckingNetwork, MAPPED),
     "pooled": (WholeGraphNetwork, BATCHED),
 }

@@ -105,11 +105,12 @@ def test_ten_members(reused_members, kind, labelled, batch_size, caplog):
         for labelled in (False, True)
     ],
 )
-def test_ten_members_compiled(reused_members, labelled, batch_size):
+def test_ten_members_compiled(reused_members, labelled, batch_size, caplog):
     from torch._dynamo import OptimizedModule
 
     members = reused_members["tensors"]
     solver = check_train_validate_test(members, "tensors", labelled, batch_size, compile=True)
+    assert "not compiled" not in caplog.text
     assert all(isinstance(model, OptimizedModule) for model in solver.models)
     assert [model._orig_mod for model in solver.models] == members
     assert not any("_orig_mod" in key for key in solver.state_dict())
@@ -364,3 +365,60 @@ def test_a_single_network():
     trainer_for(solver).train()
     assert_same_weights([solver.model], [expected])
     assert (solver(x).shape, solver(x).labels) == ((20, 2), ["u", "v"])
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("dense", [True, False])
+def test_a_class_for_each_node(dense, batch_size):
+    graphs = point_clouds([3, 8, 5])
+    classes = torch.randint(3, (3, 8))
+    members = [zoo.NodeNetwork(dense=False) for _ in range(2)]
+    for member in members:
+        member.head = nn.Linear(6, 3)
+    scores = torch.cat([member(Batch.from_data_list(graphs)) for member in members])
+    real = torch.cat([row[: graph.num_nodes] for row, graph in zip(classes, graphs, strict=True)])
+    expected = nn.functional.cross_entropy(scores, real.repeat(2)).item()
+    for member in members:
+        member.dense = dense
+    problem = SupervisedProblem(graphs, classes)
+    solver = DeepEnsembleSupervisedSolver(problem, members, nn.CrossEntropyLoss())
+    assert loss_on_all(solver, batch_size=batch_size) == pytest.approx(expected, rel=1e-5)
+
+
+def test_padding_in_a_users_own_batch_never_counts():
+    graphs, target = point_clouds([3, 5]), torch.zeros(2, 5, 1)
+    target[0, 3:] = torch.nan
+    solver = DeepEnsembleSupervisedSolver(SupervisedProblem(graphs, target), [zoo.NodeNetwork()])
+    loss = solver.loss_data(Batch.from_data_list(graphs), target).item()
+    assert loss == pytest.approx(loss_on_all(solver))
+
+
+@pytest.mark.parametrize("kind", ["tensors", "graphs"])
+def test_a_hook_may_change_a_full_batch_in_place(kind):
+    class Doubling(Callback):
+        def on_train_batch_start(self, trainer, solver, batch, index):
+            seen.append(solver.pairs(batch)[0][1].mul_(2).sum().item())
+
+    seen = []
+    if kind == "tensors":
+        x, y, member = torch.ones(2, 4), torch.ones(2, 3), nn.Linear(4, 3)
+    else:
+        x, y, member = point_clouds([3, 3]), torch.ones(2, 3, 1), zoo.NodeNetwork()
+    fit(x, y, [member], {"callbacks": [Doubling()]})
+    assert seen == [12, 12]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", ["batch norm", "residual", "shape branch", "counting", "graphs"])
+def test_compiling_changes_no_result(name):
+    x, y = table(16)
+    data = {"a": (LabelTensor(x, list("abcd")), y), "b": table(8)}
+    if name == "graphs":
+        data = {"data": (point_clouds([5] * 8), torch.randn(8, 5, 1))}
+    make = zoo.NodeNetwork if name == "graphs" else zoo.TENSOR_MEMBERS[name][0]
+    members = [make() for _ in range(3)]
+    expected = copy.deepcopy(members)
+    for group, compile in ((members, True), (expected, False)):
+        solver = DeepEnsembleSupervisedSolver(problem_of(**data), group)
+        trainer_for(solver, batch_size=8, shuffle=False, compile=compile).train()
+    assert_same_weights(members, expected)

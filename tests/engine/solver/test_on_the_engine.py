@@ -64,6 +64,16 @@ def test_a_checkpoint_gives_the_same_outputs_in_fresh_members(tmp_path):
     assert torch.equal(solver.eval()(x), outputs)
 
 
+def test_a_checkpoint_of_pinas_loads(tmp_path):
+    members = networks(2)
+    weights = nn.ModuleList(members).state_dict(prefix="_pina_models.")
+    torch.save({"state_dict": weights}, tmp_path / "pina.ckpt")
+    loaded = DeepEnsembleSupervisedSolver.load_from_checkpoint(
+        tmp_path / "pina.ckpt", problem=SupervisedProblem(*table()), models=networks(2)
+    )
+    assert_same_weights(loaded.models, members, 0)
+
+
 def resumable(stack, dropout):
     seed_everything(5)
     return DeepEnsembleSupervisedSolver(

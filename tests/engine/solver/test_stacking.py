@@ -292,3 +292,53 @@ def test_members_are_independent_after_a_fit():
     torch.save(members[0], io.BytesIO())
     x = torch.randn(3, 4, dtype=torch.float64)
     assert torch.equal(solver.double()(x)[7], members[7](x))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_scripted_members_run_in_turn(caplog):
+    x, y = table()
+    members = [nn.Linear(4, 2) for _ in range(2)]
+    expected = [alone(member, [(x, y)])[0] for member in members]
+    scripted = [torch.jit.script(member) for member in members]
+    fit(x, y, scripted)
+    assert "in turn" in caplog.text
+    assert_same_weights(members, expected)
+
+
+class BranchesLate(zoo.ShapeBranch):
+    def forward(self, x):
+        h = self.layer(x)
+        return -h if len(x) == 4 and h.sum() > 0 else h
+
+
+def test_a_branch_that_no_trial_took_ends_stacking(caplog):
+    check_against_alone([BranchesLate() for _ in range(3)])
+    assert "From now on the members run in turn for training" in caplog.text
+
+
+@pytest.mark.parametrize(("width", "threads"), [(20, 1), (512, 2)])
+def test_only_tiny_steps_take_one_thread(width, threads):
+    class Threads(Callback):
+        def on_train_epoch_end(self, trainer, solver):
+            seen.append(torch.get_num_threads())
+
+    seen, members = [], [FeedForward(4, 2, width) for _ in range(2)]
+    torch.set_num_threads(2)
+    fit(*table(), members, {"callbacks": [Threads()], "max_epochs": 1})
+    assert (seen, torch.get_num_threads()) == ([threads], 2)
+
+
+def test_a_failed_fit_leaves_the_members_usable():
+    class Fail(Callback):
+        def on_train_epoch_end(self, trainer, solver):
+            raise KeyError
+
+    x, y = table()
+    members = [nn.Linear(4, 2) for _ in range(2)]
+    expected = [alone(member, [(x, y)], 3, SGD, lr=0.1)[0] for member in members]
+    recipe = TorchOptimizer(SGD, lr=0.1)
+    with pytest.raises(KeyError):
+        fit(x, y, members, {"callbacks": [Fail()]}, optimizers=recipe)
+    assert members[0].bias.untyped_storage().nbytes() == 2 * 4
+    fit(x, y, members, optimizers=recipe)
+    assert_same_weights(members, expected)

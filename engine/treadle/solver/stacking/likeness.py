@@ -57,6 +57,8 @@ def _require_ordinary(member: nn.Module) -> None:
             raise Unstackable(f"{name} has a hook, which must see each member's own tensors")
         if isinstance(layer, nn.SyncBatchNorm):
             raise Unstackable(f"{name} communicates with other ranks")
+        if isinstance(layer, nn.RNNBase | torch.jit.ScriptModule):
+            raise Unstackable(f"{name} is a {type(layer).__name__}, which has no stacked form")
         # Under vmap these options apply to the first member's table only, without an error.
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
             layer.sparse

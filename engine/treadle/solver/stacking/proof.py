@@ -44,7 +44,6 @@ class StackedForward:
     method: str
     #: The most values that one layer of one member gives per row of input, or per node.
     width: float
-    convolves: bool
 
 
 @dataclass
@@ -68,25 +67,20 @@ def prove(members: Sequence[nn.Module], example: Example) -> StackedForward:
     """The fastest stacked forward that does what `members`, already known to be alike, do."""
     device = next(members[0].parameters()).device
     with _without_a_trace(device):
-        try:
-            trial = _Trial(members, example, device)
-        except Unstackable:
-            raise
-        except Exception as error:
-            raise Unstackable(f"a trial on copies of them failed: {_summary(error)}") from None
+        trial = _Trial(members, example, device)
         failure = ""
         for method, build in trial.candidates():
             try:
                 run = build()
                 trial.check(run)
             except Exception as error:
-                failure = _summary(error)
+                failure = summary(error)
             else:
-                return StackedForward(run, method, trial.width, trial.convolves)
+                return StackedForward(run, method, trial.width)
     raise Unstackable(f"vmap cannot run them: {failure}")
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     return str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
 
 
@@ -135,7 +129,6 @@ class _Trial:
             outputs = torch.stack([self._run_unchanged(member) for member in copies])
         self._is_random = not torch.equal(before, tracing.random_state(device))
         self.width = mode.largest / max(1, rows_of(example.batch))
-        self.convolves = any(isinstance(m, nn.modules.conv._ConvNd) for m in copies[0].modules())
 
         self._direction = self._noise(outputs)
         gradients = self._gradients(outputs, [tensor for state in states for tensor in state])
@@ -183,8 +176,10 @@ class _Trial:
         if not self._is_random:
             yield "batched layers", lambda: self._program(functional=False)
             yield "batched layers", lambda: self._program(functional=True)
-        yield "vmap", lambda: self._mapped(functional=False)
-        yield "vmap", lambda: self._mapped(functional=True)
+            # Labels take time and cannot be compiled, and few members look at them.
+            yield "vmap", lambda: self._mapped(functional=False, labels=False)
+        yield "vmap", lambda: self._mapped(functional=False, labels=True)
+        yield "vmap", lambda: self._mapped(functional=True, labels=True)
 
     def _program(self, functional: bool) -> Forward:
         example = self._example
@@ -192,9 +187,11 @@ class _Trial:
         forward: Forward = Program(trace, functional).write(rules.find_rule).forward
         return forward
 
-    def _mapped(self, functional: bool) -> Forward:
+    def _mapped(self, functional: bool, labels: bool) -> Forward:
         member = copy.deepcopy(self._member)
         mapped = Mapped(member, state_of(member), [False], functional)
+        if not labels:
+            return mapped.forward
         relabel = self._example.relabel
         return lambda stacks, batch: mapped.forward(stacks, relabel(batch))
 

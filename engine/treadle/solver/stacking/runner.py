@@ -14,17 +14,19 @@ from treadle.errors import ConfigurationError
 from treadle.messages import logger
 from treadle.solver.graphs import is_graph
 from treadle.solver.stacking.likeness import require_alike
-from treadle.solver.stacking.proof import Example, StackedForward, prove, rows_of
+from treadle.solver.stacking.proof import Example, StackedForward, prove, rows_of, summary
 from treadle.solver.stacking.purity import require_pure
 from treadle.solver.stacking.state import Unstackable
 from treadle.solver.stacking.watch import Watch
 from treadle.solver.stacking.weights import Stacks
 from treadle.solver.variables import Variables
 
-# On a CPU, stacking saves Python's time per member, but its larger tensors leave the cache sooner.
-# These are the most values in one member's largest activation at which it still wins.
-_LARGEST_STACKED = 1 << 16
-_LARGEST_STACKED_CONVOLUTION = 1 << 13
+# On a CPU, stacking saves Python's time per member, but its larger tensors leave the cache sooner,
+# and the largest are mapped afresh at each step. Up to these numbers of values it still wins.
+_LARGEST_ACTIVATION = 1 << 16
+_LARGEST_STACK = 1 << 22
+# Below this many multiplications in a forward pass, waking other threads costs more than it saves.
+_LARGEST_FOR_ONE_THREAD = 1 << 22
 
 
 class InTurn:
@@ -110,6 +112,10 @@ class Stacked(InTurn):
         super().__init__(members, variables)
         self._example = example
         self._always = always
+        sizes = [parameter.numel() for parameter in members[0].parameters()]
+        self._weight_count = sum(sizes)
+        if not always and max(sizes, default=0) * len(members) > _LARGEST_STACK:
+            raise Unstackable("for layers this large that is faster")
         self._plans = {members[0].training: self._prove()}
         self.stacks = Stacks(members, joint)
         self._announced: set[bool] = set()
@@ -117,12 +123,29 @@ class Stacked(InTurn):
             self._announce(self._plans[members[0].training], stacked=True)
 
     def _prove(self) -> _Plan:
-        require_alike(self._members)
-        readings = require_pure(self._members[0])
-        forward = prove(self._members, self._example)
-        largest = _LARGEST_STACKED_CONVOLUTION if forward.convolves else _LARGEST_STACKED
+        try:
+            require_alike(self._members)
+            readings = require_pure(self._members[0])
+            forward = prove(self._members, self._example)
+            watch = Watch(self._members, readings)
+        except Unstackable:
+            raise
+        except Exception as error:  # Members can hold anything. What is not proven runs in turn.
+            raise Unstackable(f"examining them failed: {summary(error)}") from None
+        # Graphs gain for longer, because the work on their edges is done once for all members.
+        largest = _LARGEST_ACTIVATION * (4 if is_graph(self._example.batch) else 1)
+        largest = min(largest, _LARGEST_STACK // len(self._members))
         most_rows = float("inf") if self._always else largest / max(1.0, forward.width)
-        return _Plan(forward, Watch(self._members, readings), most_rows)
+        return _Plan(forward, watch, most_rows)
+
+    def suits_one_thread(self, batch_size: int) -> bool:
+        """Whether a step on `batch_size` samples is too small to gain from more threads."""
+        example = self._example.batch
+        width = max(plan.forward.width if plan.forward else 0 for plan in self._plans.values())
+        rows = batch_size * rows_of(example) / getattr(example, "num_graphs", rows_of(example))
+        # A convolution uses each weight many times, which shows in the width of its output.
+        work = len(self._members) * rows * max(self._weight_count, 16 * width)
+        return work <= _LARGEST_FOR_ONE_THREAD
 
     def refresh(self) -> None:
         mode = self._members[0].training
@@ -156,7 +179,7 @@ class Stacked(InTurn):
         if not compiling and mode not in self._plans:
             self.refresh()
         plan = self._plans.get(mode)
-        if plan is None or plan.forward is None:
+        if plan is None or plan.forward is None or not self._is_like_the_example(batch):
             return self._in_turn(batch)
         batch = self.widened(batch)
         if compiling:
@@ -169,11 +192,17 @@ class Stacked(InTurn):
         try:
             return plan.forward.run(self.stacks.tensors(), batch)
         except Exception as error:
-            reason = f"stacking failed on a later batch: {str(error).partition(chr(10))[0]}"
+            reason = f"stacking failed on a later batch: {summary(error)}"
         # If the batch itself is at fault, this raises the error that a member alone would.
         outputs = self._in_turn(batch)
         self._give_up(mode, reason)
         return outputs
+
+    def _is_like_the_example(self, batch: Any) -> bool:
+        example = self._example.batch
+        if isinstance(example, Tensor):
+            return isinstance(batch, Tensor) and batch.ndim == example.ndim
+        return is_graph(batch)
 
     def _in_turn(self, batch: Any) -> Tensor:
         if not self.stacks.joint:
@@ -185,6 +214,14 @@ class Stacked(InTurn):
         if not self.stacks.joint:
             return super().member(position, batch)
         return self._on_slices(position, self.stacks.member_tensors()[position], batch)
+
+    def _own_copy(self, batch: Any) -> Any:
+        plan = self._plans.get(self._members[0].training)
+        if plan is None or plan.forward is None:
+            return super()._own_copy(batch)
+        # These members are known to leave their input's values alone.
+        batch = self.widened(batch)
+        return self._variables.relabel(copy.copy(batch) if is_graph(batch) else batch)
 
     def _on_slices(self, position: int, tensors: Sequence[Tensor], batch: Any) -> Tensor:
         output = self.stacks.call_member(position, tensors, self._own_copy(batch))
