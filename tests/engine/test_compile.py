@@ -69,7 +69,7 @@ def soak(*values):
             "",
         ),
         soak(Manual, {}, "only the submodules"),
-        soak(Measured, {}, None),
+        (Measured, {}, "updates a torchmetrics object"),
     ],
 )
 def test_compiled_training_equals_eager(capsys, build, arguments, said):
@@ -82,7 +82,7 @@ def test_compiled_training_equals_eager(capsys, build, arguments, said):
     assert_same_weights(results[0][0], results[1][0])
     assert results[1][1] == [pytest.approx(row, rel=1e-3) for row in results[0][1]]
     warned = capsys.readouterr().err
-    assert said is None or (said in warned if said else "compile=True" not in warned)
+    assert said in warned if said else "compile=True" not in warned
 
 
 def test_a_compiled_run_resumes_exactly():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.callbacks.base import Callback
-from treadle.checkpoint.shards import divided_like
+from treadle.checkpoint.shards import divided_like, local_part
 from treadle.checkpoint.weights import plain_key
 from treadle.errors import ConfigurationError
 from treadle.loops.state import TRAINING_WEIGHTS
@@ -109,8 +109,8 @@ class WeightAveraging(Callback):
             if average is None or not live.is_floating_point():
                 self._other[names[0]] = self._copy(live, live)
             else:
-                averages.append(average)
-                values.append(live.to(average.device))
+                averages.append(local_part(average))
+                values.append(local_part(live).to(average.device))
         if averages and self._multi_avg_fn is not None:
             self._multi_avg_fn(averages, values, torch.tensor(self.n_averaged))
         elif self._avg_fn is not None:

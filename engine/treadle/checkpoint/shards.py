@@ -13,6 +13,11 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's rows of a divided tensor; any other tensor as it is."""
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
 def shard_folder(path: str) -> str:
     return f"{path}.shards"
 

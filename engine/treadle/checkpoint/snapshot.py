@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.plain import Flattener, KeyPath
-from treadle.checkpoint.shards import Shards, is_sharded
+from treadle.checkpoint.shards import Shards, is_sharded, local_part
 
 FORMAT_VERSION = 1
 # Values that a run can do without, or asks the user for, so that an odd one does not end a fit.
@@ -27,8 +27,7 @@ class Snapshots:
 
         def copy(path: KeyPath, tensor: Tensor) -> Tensor:
             if is_sharded(tensor):
-                local = tensor.detach().to_local()  # type: ignore[attr-defined]
-                return shards.add(path, copy(path, local))
+                return shards.add(path, copy(path, local_part(tensor.detach())))
             tensor = tensor.detach().as_subclass(Tensor)
             if tensor.layout is not torch.strided or tensor.is_quantized:
                 return tensor.to("cpu", copy=True)

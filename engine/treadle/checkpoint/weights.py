@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint.shards import divided_like, is_sharded
+from treadle.checkpoint.shards import divided_like, local_part
 from treadle.errors import CheckpointError, NonFiniteError
 from treadle.hook_table import call
 
@@ -74,7 +74,7 @@ def require_finite(module: nn.Module, step: int) -> None:
 @torch.no_grad()
 def _first_not_finite(named: Iterable[tuple[str, Tensor]]) -> str | None:
     tensors = {
-        name: tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+        name: local_part(tensor)
         for name, tensor in named
         if not nn.parameter.is_lazy(tensor) and tensor.is_floating_point()
     }

@@ -17,11 +17,11 @@ class BufferSync:
         self._others = [part for part in owners if not isinstance(part, _NormBase)]
         self.are_shared = bool(self._others)
 
-    def after_update(self) -> None:
+    def before_step(self) -> None:
         self._strategy.copy_from_rank_zero(_saved_buffers(self._others))
 
     def before_evaluation(self) -> None:
-        self._strategy.copy_from_rank_zero(_saved_buffers(self._norms))
+        self._strategy.copy_from_rank_zero(_saved_buffers([*self._norms, *self._others]))
 
 
 def _saved_buffers(parts: Sequence[nn.Module]) -> Iterator[Tensor]:

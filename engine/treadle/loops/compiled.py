@@ -3,6 +3,7 @@
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,12 +13,14 @@ from treadle.hook_table import Hook
 from treadle.loops import formulas
 from treadle.loops.automatic import AutomaticUpdate, as_scalar, loss_in
 from treadle.messages import logger
+from treadle.metrics.objects import metrics_in
 
 if TYPE_CHECKING:
     from treadle.loops.run import Run
 
 # Shapes and Python numbers are fixed in the whole graph. A few versions cover the usual changes.
 _MOST_VERSIONS = 6
+_METRICS = "the step updates a torchmetrics object"
 
 
 class CompiledUpdate(AutomaticUpdate):
@@ -27,6 +30,7 @@ class CompiledUpdate(AutomaticUpdate):
         import torch._dynamo
 
         super().__init__(run)
+        _keep_metrics_eager(run)
         self._eager_step, self._applied = self._step, False
         self._keeps_gradients = run.hooks.opening("on_train_batch_end", 4) is not None
         self._whole: Hook | None = None
@@ -101,6 +105,17 @@ class CompiledUpdate(AutomaticUpdate):
         self._step = step
 
 
+def _keep_metrics_eager(run: "Run") -> None:
+    """Compiled, a torchmetrics object that is given outputs with gradients can sum wrongly."""
+    metrics = metrics_in(run.module).values()
+    # `forward` on its class, since a copy of the object would carry an instance's along.
+    classes = {next(c for c in type(one).__mro__ if "forward" in vars(c)) for one in metrics}
+    for owner, name in [*product(classes, ["forward"]), *product(metrics, ["update", "compute"])]:
+        original = getattr(owner, name)
+        run.cleanup.callback(setattr, owner, name, original)
+        setattr(owner, name, torch.compiler.disable(original, reason=_METRICS))
+
+
 def _whole_step(
     step: Hook,
     batch: Any,
@@ -151,6 +166,8 @@ def _compiler_errors() -> tuple[type[Exception], ...]:
 def _reason(error: Exception) -> str:
     if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
         return "the step's shapes or Python numbers keep changing"
+    if _METRICS in str(error):
+        return _METRICS
     return f"torch.compile reports: {str(error).strip().splitlines()[0].rstrip('.')}"
 
 
@@ -163,6 +180,7 @@ def _say(run: "Run", message: str) -> None:
 def compile_children(run: "Run") -> Iterator[None]:
     """Under manual optimisation, compile each network that the module holds, for this fit."""
     _say(run, "optimisation is manual, so only the submodules are compiled.")
+    _keep_metrics_eager(run)
     networks = [one for one in _networks(run.module) if one._compiled_call_impl is None]
     for network in networks:
         network.compile()

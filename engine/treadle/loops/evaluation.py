@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.containers import map_tensors
+from treadle.distributed.buffers import BufferSync
 from treadle.distributed.lockstep import Idle
 from treadle.loops.run import Run
 from treadle.metrics import objects
@@ -83,6 +84,7 @@ class Evaluation:
                 hooks.fire(f"on_{word}_start")
                 hooks.fire("on_epoch_start")
                 hooks.fire(f"on_{word}_epoch_start")
+                BufferSync(run.module, run.strategy).before_evaluation()
                 self.outputs = [self._run_loader(place) for place in range(len(self._limits))]
                 self._end_epoch()
             self._tally.reset_objects()  # Outside inference mode, so that they can train again.

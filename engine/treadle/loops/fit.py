@@ -92,6 +92,7 @@ class FitLoop:
         offset = before if settings.check_val_every_n_epoch is None else 0
         seed = derive(run.seed, "step", run.strategy.global_rank, progress.epoch)
         reseed, closing = run.reseed_batch, self._batch_closing
+        shares_buffers = self._buffers.are_shared
 
         run.is_last_batch, stopping.skips_rest_of_epoch = progress.batch == limit, False
         if progress.batch and interval and not (offset + progress.batch) % interval:
@@ -104,6 +105,8 @@ class FitLoop:
         run.metrics.scope = run.batch_scope
         for index, batch in enumerate(batches, progress.batch):
             reseed(seed, index)
+            if shares_buffers:
+                self._buffers.before_step()
             done = index + 1
             run.is_last_batch = last = done == limit
             ends_window = last or not done % accumulate
@@ -173,8 +176,6 @@ class FitLoop:
             run.step_is_open = True
             if self._step_schedulers:
                 step_schedulers(run, self._step_schedulers, self.progress.global_step)
-            if self._buffers.are_shared:
-                self._buffers.after_update()
 
     def _check(self) -> None:
         self.update.losses.check()
@@ -210,7 +211,6 @@ class FitLoop:
         self._check()
         if not (evaluation := Evaluation(run, "validate")).has_batches:
             return
-        self._buffers.before_evaluation()
         try:
             with run.modes.held():
                 evaluation.run()

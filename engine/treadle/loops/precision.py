@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.checkpoint.shards import is_sharded
+from treadle.checkpoint.shards import local_part
 from treadle.errors import ConfigurationError
 from treadle.hook_table import Hook
 
@@ -80,6 +80,6 @@ class LossScale:
 
 def overflowed(gradients: Sequence[Tensor]) -> bool:
     """Whether any gradient is not finite. This reads from the device."""
-    parts = [g.to_local() if is_sharded(g) else g for g in gradients]  # type: ignore[attr-defined]
+    parts = [local_part(gradient) for gradient in gradients]
     dense = [part._values() if part.is_sparse else part for part in parts if part.numel()]
     return bool(dense) and not torch.stack(torch._foreach_norm(dense, 1)).isfinite().all()

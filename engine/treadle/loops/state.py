@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from treadle.checkpoint.plain import Omitted
-from treadle.checkpoint.shards import divided_like
+from treadle.checkpoint.shards import divided_like, local_part
 from treadle.checkpoint.weights import load_weights, restore_datamodule, restore_module, weights_of
 from treadle.containers import map_tensors
 from treadle.errors import CheckpointError
@@ -92,7 +92,7 @@ def _rank_state(run: Run) -> dict[str, Any]:
     own: dict[str, Any] = map_tensors(gathered, lambda tensor: tensor.detach().clone())
     if window.unit or not run.module.automatic_optimization:
         gradients = (parameter.grad for parameter in parameters_of(run.update.optimizers))
-        own["gradients"] = [_local(gradient) for gradient in gradients]
+        own["gradients"] = [None if one is None else local_part(one) for one in gradients]
     return own
 
 
@@ -233,10 +233,6 @@ def _divided_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any
     return divided
 
 
-def _local(gradient: Tensor | None) -> Tensor | None:
-    return gradient.to_local() if hasattr(gradient, "to_local") else gradient  # type: ignore[union-attr]
-
-
 @torch.no_grad()
 def _restore_gradients(parameters: list[Tensor], gradients: list[Any]) -> None:
     for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -244,5 +240,5 @@ def _restore_gradients(parameters: list[Tensor], gradients: list[Any]) -> None:
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
         else:
             restored = torch.empty_like(parameter)
-            _local(restored).copy_(gradient)  # type: ignore[union-attr]
+            local_part(restored).copy_(gradient)
             parameter.grad = restored

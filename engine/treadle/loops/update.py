@@ -27,7 +27,7 @@ class Update(ABC):
         given = run.hooks.require("configure_optimizers")()
         self.optimizers, self.schedulers = optimizers.parse(given, automatic=automatic)
         self.handles: list[Any] = self.optimizers
-        self.losses = LossWatch(run.progress)
+        self.losses = LossWatch(run.progress, run.strategy)
         self.loss_scale = LossScale() if run.precision == "16-mixed" else None
         self.window = gradients.Window(self.optimizers, run.strategy, run.ranks_are_coupled)
         self._fused = [fused_form(optimizer) for optimizer in self.optimizers]

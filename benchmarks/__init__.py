@@ -1,0 +1,1 @@
+"""Treadle beside its peers and a hand-written loop. Run all with `make bench`."""
