@@ -14,8 +14,8 @@ split:
 model:
   backbone: cnn  # or a torchvision model, such as resnet18
   pretrained: false  # true downloads the backbone's weights; or a file that holds them
-  width: 32
-  depth: 3
+  width: auto
+  depth: auto
   flip: true  # mirror half of the training images; turn off for digits and text
   shift: 0.04  # move training images by up to this share of their size
   init_from: null  # a model.ckpt whose weights to start from

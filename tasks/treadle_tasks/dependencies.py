@@ -46,7 +46,8 @@ def pinned_source(root: Path = Path()) -> str | None:
     """The URL that the local copy of an S3 source was taken from."""
     if not (root / layout.SOURCE_PIN).exists():
         return None
-    return str(YAML(typ="safe").load(root / layout.SOURCE_PIN)["deps"][0]["path"])
+    origins = YAML(typ="safe").load(root / layout.SOURCE_PIN).get("deps", [])
+    return next((str(dep["path"]) for dep in origins if storage.is_remote(dep["path"])), None)
 
 
 def own_code(modules: list[str], root: Path) -> list[str]:

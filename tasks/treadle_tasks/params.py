@@ -14,7 +14,7 @@ from ruamel.yaml.error import YAMLError
 from treadle import storage
 from treadle.errors import ConfigurationError
 from treadle_tasks.errors import suggest
-from treadle_tasks.layout import PARAMS
+from treadle_tasks.layout import PARAMS, PREPARED
 
 RecipeName = Literal["images", "table", "graphs", "custom"]
 ColumnKind = Literal["number", "category", "date", "ignore"]
@@ -103,7 +103,7 @@ class Model(Section):
     """What `fit` trains."""
 
     width: Count | Auto = "auto"
-    depth: Count = 3
+    depth: Count | Auto = "auto"
     init_from: Name | None = None
     # images
     backbone: Name = "cnn"
@@ -235,6 +235,8 @@ class Params(Section):
         for key in _REQUIRED_KEYS[recipe]:
             if not self._is_set(key):
                 raise ValueError(f"the recipe {recipe!r} needs {key}")
+        if self.data.source and Path(self.data.source) in PREPARED.parents:
+            raise ValueError("data.source holds the stages' outputs. Move the data to data/raw")
         for key, readers in self._unread_keys().items():
             if self._is_set(key):
                 raise ValueError(

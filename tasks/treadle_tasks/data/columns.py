@@ -22,8 +22,10 @@ def column_key(name: str) -> str:
 
 
 def category_key(text: str) -> str:
-    """A category's name without differences of case and spacing."""
-    key = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    """A category's name without differences of case, spacing and a closing full stop."""
+    key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    if key.endswith(".") and key[-2:-1].isalpha():
+        return key[:-1]
     # Programs write 7.0 for 7 in a column that has gaps.
     return key[:-2] if key.endswith(".0") and key[:-2].isdigit() else key
 

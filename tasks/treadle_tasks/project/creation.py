@@ -80,6 +80,8 @@ def _source(root: Path, data: str) -> str:
         raise ConfigurationError(f"There is nothing at {data}. Check --data.")
     if remote:
         return data.rstrip("/")
+    if path == root / layout.PREPARED.parent:
+        raise ConfigurationError(f"The stages write into {path}. Move the data to {path / 'raw'}.")
     if root.is_relative_to(path):
         raise ConfigurationError(
             f"The project would lie inside its own data, {path}. Put it beside the data."

@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 from treadle import storage
 from treadle.version import __version__
 from treadle_tasks import dependencies, layout, params
+from treadle_tasks.dependencies import pinned_source
 from treadle_tasks.errors import DataError
 from treadle_tasks.params import Params
 
@@ -33,26 +34,39 @@ def _pin_version(root: Path) -> list[str]:
 
 
 def _pin_source(root: Path, source: str | None) -> list[str]:
-    if source is None or not storage.is_remote(source):
-        return []
-    if not storage.exists(source):
-        raise DataError(f"There is nothing at {source}. Check data.source in {layout.PARAMS}.")
+    pin, copy, pinned = root / layout.SOURCE_PIN, root / layout.SOURCE_COPY, pinned_source(root)
+    url = source.rstrip("/") if source and storage.is_remote(source) else None
+    if url is None:
+        if pinned is None or (source and (root / source).is_relative_to(copy)):
+            return []
+        _drop_pin(root)
+        return [f"{pinned} is no longer pinned."]
+    if not storage.exists(url):
+        raise DataError(f"There is nothing at {url}. Check data.source in {layout.PARAMS}.")
+    if pinned is None and (pin.exists() or copy.exists()):
+        raise DataError(f"An S3 source is kept in {copy}, which is in use. Move that away first.")
 
     from dvc.exceptions import DvcException
     from dvc.repo import Repo
 
-    pin = root / layout.SOURCE_PIN
-    before = pin.read_bytes() if pin.exists() else None
-    pin.parent.mkdir(exist_ok=True)
+    before = pin.read_bytes() if pinned else None
     try:
         with contextlib.chdir(root), Repo() as repo:
-            if dependencies.pinned_source(root) == source.rstrip("/"):
+            if pinned == url:
                 repo.update([str(layout.SOURCE_PIN)])
             else:
-                repo.imp_url(source.rstrip("/"), out=str(layout.SOURCE_COPY), force=True)
+                _drop_pin(root)
+                pin.parent.mkdir(exist_ok=True)
+                repo.imp_url(url, out=str(layout.SOURCE_COPY))
     except DvcException as error:
-        raise DataError(f"Cannot pin {source}: {error.__cause__ or error}") from error
-    return [] if pin.read_bytes() == before else [f"Pinned {source} in {layout.SOURCE_PIN}."]
+        raise DataError(f"Cannot pin {url}: {error.__cause__ or error}") from error
+    return [] if pin.read_bytes() == before else [f"Pinned {url} in {layout.SOURCE_PIN}."]
+
+
+def _drop_pin(root: Path) -> None:
+    copy = root / layout.SOURCE_COPY
+    (storage.remove_tree if copy.is_dir() else storage.remove)(copy)
+    storage.remove(root / layout.SOURCE_PIN)
 
 
 def _declare_dependencies(root: Path, settings: Params) -> list[str]:

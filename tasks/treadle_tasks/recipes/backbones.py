@@ -11,7 +11,8 @@ from treadle.errors import CheckpointError, ConfigurationError
 from treadle_tasks.data import Json
 from treadle_tasks.errors import suggest
 
-_GRID = 4
+_GRID = 7
+_MAX_DEPTH = 5
 
 
 def build(options: Json, shape: Sequence[int], classes: int) -> nn.Module:
@@ -24,7 +25,8 @@ def build(options: Json, shape: Sequence[int], classes: int) -> nn.Module:
                 "model such as resnet18, or start from a model of yours with model.init_from."
             )
         width = 32 if options["width"] == "auto" else options["width"]
-        return _small_cnn(shape, classes, width, options["depth"])
+        depth = None if options["depth"] == "auto" else options["depth"]
+        return _small_cnn(shape, classes, width, depth)
 
     from torchvision import models
 
@@ -46,26 +48,28 @@ def build(options: Json, shape: Sequence[int], classes: int) -> nn.Module:
     return network.train()
 
 
-def _small_cnn(shape: Sequence[int], classes: int, width: int, depth: int) -> nn.Module:
+def _small_cnn(shape: Sequence[int], classes: int, width: int, depth: int | None) -> nn.Module:
+    """Blocks that halve the image and double the channels, by default until it fits the grid."""
     rows, columns, channels = shape
     layers: list[nn.Module] = []
-    for block in range(depth):
+    for block in range(depth or _MAX_DEPTH):
+        if depth is None and block >= 2 and max(rows, columns) <= _GRID:
+            break
         stride = 2 if block == 0 and min(rows, columns) >= 64 else 1
         size = 1 + 2 * stride
         layers.append(nn.Conv2d(channels, width << block, size, stride, size // 2, bias=False))
         rows, columns, channels = -(-rows // stride), -(-columns // stride), width << block
         if min(rows, columns) >= 4:
-            layers.append(
-                nn.MaxPool2d(2)
-            )  # first, so that the next two see a quarter of the values
+            layers.append(nn.MaxPool2d(2))  # first, so that the next two have less to do
             rows, columns = rows // 2, columns // 2
         layers += [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
     if max(rows, columns) > _GRID:
         rows, columns = min(rows, _GRID), min(columns, _GRID)
         layers.append(nn.AdaptiveAvgPool2d((rows, columns)))
-    head = nn.Linear(channels * rows * columns, classes)
-    nn.init.zeros_(head.weight)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.2), head)
+    hidden = 4 * width
+    layers += [nn.Flatten(), nn.Linear(channels * rows * columns, hidden, bias=False)]
+    layers += [nn.BatchNorm1d(hidden), nn.ReLU(inplace=True), nn.Linear(hidden, classes)]
+    return nn.Sequential(*layers)
 
 
 def load_pretrained(network: nn.Module, name: str, source: bool | str) -> None:

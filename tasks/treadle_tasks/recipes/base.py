@@ -16,6 +16,9 @@ from treadle_tasks.recipes.card import Card
 class Recipe(ABC):
     """Builds the model that a card describes, and feeds it."""
 
+    least_per_rank: ClassVar[int] = 1
+    """The fewest samples that a rank's part of a batch may have."""
+
     def __init__(self, card: Card) -> None:
         self.card = card
         self.model_options = card.params["model"]
@@ -78,7 +81,7 @@ class BuiltInRecipe(Recipe):
     def total_steps(self) -> int:
         """The updates in a fit that does not stop early."""
         batches = len(batch_starts(self.card.sizes["train"], self.batch_size))
-        window = self.card.params["trainer"]["accumulate_grad_batches"]
+        window: int = self.card.params["trainer"]["accumulate_grad_batches"]
         return self.max_epochs * math.ceil(batches / window)
 
     @abstractmethod
@@ -108,7 +111,9 @@ class BuiltInRecipe(Recipe):
         cut = partial(self.batch, prepared)
         shuffle = self.card.params["trainer"]["shuffle"]
         size = self.evaluation_batch_size(prepared) * ranks
+        train = Batches(cut, splits.train, self.batch_size, shuffle=shuffle)
+        train.batch_size = self.batch_size * len(prepared["inputs"]) // (len(prepared) * ranks)
         return {
-            "train_dataloaders": Batches(cut, splits.train, self.batch_size, shuffle=shuffle),
+            "train_dataloaders": train,
             "val_dataloaders": Batches(cut, splits.validation, size, shuffle=False),
         }

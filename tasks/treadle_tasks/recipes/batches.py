@@ -12,6 +12,9 @@ from treadle_tasks.data import Array
 class Batches(BatchSource):
     """`size` counts over all ranks, so a step covers the same samples however many there are."""
 
+    batch_size: int | None = None
+    """Roughly the rows in one rank's batch, from which the solver chooses its number of threads."""
+
     def __init__(
         self, cut: Callable[[Array], Any], rows: Array, size: int, *, shuffle: bool
     ) -> None:
@@ -35,6 +38,6 @@ class Batches(BatchSource):
 
 
 def batch_starts(total: int, size: int, ranks: int = 1) -> range:
-    """Batch norm cannot train on one sample, so a very short remainder joins the batch before it."""
+    """Batch norm cannot train on one sample, so a tiny remainder joins the batch before it."""
     is_short = total > size and total % size < 2 * ranks
     return range(0, total - total % size if is_short else total, size)

@@ -48,15 +48,19 @@ class EnsembleRecipe(BuiltInRecipe):
     def member(self, outputs: int) -> nn.Module:
         """One network, with fresh weights."""
 
+    def size(self, name: str, default: int) -> int:
+        """`model.width` or `model.depth`."""
+        return default if self.model_options[name] == "auto" else int(self.model_options[name])
+
     def module(self) -> Module:
         classes, options = len(self.card.classes), self.card.params["optimizer"]
         outputs = classes or len(self.card.preprocessing["targets"]["mean"])
         # The problem only states shapes: the samples come from `batch`.
-        target = torch.zeros(1, dtype=torch.int64) if classes else torch.zeros(1, outputs)
+        target = torch.zeros(2, dtype=torch.int64) if classes else torch.zeros(2, outputs)
         kind, arguments = optimizer_choice(options)
         cycle = TorchScheduler(OneCycle, interval="step", total_steps=self.total_steps)
         return DeepEnsembleSupervisedSolver(
-            SupervisedProblem(torch.zeros(1, self.encoder.width), target),
+            SupervisedProblem(torch.zeros(2, self.encoder.width), target),
             [self.member(outputs) for _ in range(self.model_options["members"])],
             loss=nn.CrossEntropyLoss() if classes else nn.MSELoss(),
             optimizers=TorchOptimizer(kind, **arguments),
@@ -65,7 +69,7 @@ class EnsembleRecipe(BuiltInRecipe):
 
     def predictor(self, module: Module) -> nn.Module:
         assert isinstance(module, DeepEnsembleSupervisedSolver)
-        return _MeanAndSpread(self.new_encoder(), list(module.models), self.card)
+        return _MeanAndSpread(self.new_encoder(), list(module.members), self.card)
 
     def batch(self, prepared: Prepared, rows: Array) -> tuple[Tensor, Tensor]:
         targets = prepared["targets"][prepared.items(rows)]

@@ -82,8 +82,8 @@ class GraphsRecipe(EnsembleRecipe):
         return GraphEncoder(self.card.preprocessing)
 
     def member(self, outputs: int) -> nn.Module:
-        width, depth = self.model_options["width"], self.model_options["depth"]
-        return GraphNetwork(self.new_encoder(), outputs, 32 if width == "auto" else width, depth)
+        width, depth = self.size("width", 32), self.size("depth", 3)
+        return GraphNetwork(self.new_encoder(), outputs, width, depth)
 
     def inputs(self, prepared: Prepared, rows: Array) -> tuple[Tensor, ...]:
         learnt = self.card.preprocessing

@@ -95,6 +95,7 @@ class _Probabilities(nn.Module):
 class ImagesRecipe(BuiltInRecipe):
     """Classifies images."""
 
+    least_per_rank = 2  # for batch norm
     batch_size_range = (8, 128)
     epoch_range = (12, 60)
     wanted_steps = 600

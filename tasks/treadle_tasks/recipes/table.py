@@ -105,8 +105,7 @@ class TableRecipe(EnsembleRecipe):
         )
 
     def member(self, outputs: int) -> nn.Module:
-        width, depth = self.model_options["width"], self.model_options["depth"]
-        width = 128 if width == "auto" else width
+        width, depth = self.size("width", 128), self.size("depth", 2)
         return FeedForward(self.encoder.width, outputs, width, depth, func=nn.ReLU)
 
     def inputs(self, prepared: Prepared, rows: Array) -> tuple[Tensor, ...]:

@@ -76,10 +76,10 @@ def _device(params: Params, recipe: Recipe) -> str:
             f"with `torchrun --nnodes {resources.nodes} --nproc-per-node {resources.devices} "
             "--no-python` on each node."
         )
-    if recipe.batch_size < params.ranks:
+    if recipe.batch_size < (least := recipe.least_per_rank * params.ranks):
         raise ConfigurationError(
-            f"A batch of {recipe.batch_size} cannot be split over {params.ranks} ranks. "
-            "Raise trainer.batch_size, or lower resources.devices."
+            f"A batch of {recipe.batch_size} leaves a rank too few samples. "
+            f"Set trainer.batch_size to {least} or more."
         )
     gpus = 0 if resources.accelerator == "cpu" else torch.cuda.device_count()
     if gpus < resources.devices and (gpus or resources.accelerator in ("gpu", "cuda")):

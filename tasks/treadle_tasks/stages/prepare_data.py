@@ -11,8 +11,17 @@ from treadle_tasks.stages.runner import Job
 def run(job: Job) -> None:
     """Write data/prepared."""
     data = job.params.data
-    source = None
-    if data.source:
-        source = layout.SOURCE_COPY if storage.is_remote(data.source) else Path(data.source)
+    source = _local(data.source, job) if data.source else None
     prepared = readers.for_recipe(data.recipe).prepare(source, data, job.output(layout.PREPARED))
     write_json(prepared.folder / "options.json", job.params.record("data"))
+
+
+def _local(source: str, job: Job) -> Path:
+    if not storage.is_remote(source):
+        return Path(source)
+    if layout.SOURCE_COPY.is_dir():
+        return layout.SOURCE_COPY
+    # The copy of a single object has lost its name, whose ending tells its format.
+    named = job.staging / Path(source).name
+    named.symlink_to(layout.SOURCE_COPY.resolve())
+    return named

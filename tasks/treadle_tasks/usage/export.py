@@ -23,8 +23,11 @@ def export(model_file: Path, output: str) -> None:
     if isinstance(model.recipe, BuiltInRecipe):
         network, example = model.recipe.predictor(model.module), model.recipe.example_inputs()
     else:
-        network, example = model.module, _own_example(model.module.example_input_array)
+        network = model.module
+        example = _own_example(getattr(network, "example_input_array", None))
     network.eval().requires_grad_(False)
+    for parameter in network.parameters():
+        parameter.data = parameter.contiguous()  # the archive is unsure of other layouts
     sizes = torch.export.ShapesCollection()
     for tensor in example:
         sizes[tensor] = {0: torch.export.Dim.DYNAMIC}

@@ -29,6 +29,7 @@ ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *_PARQUET, *_WORKBOOKS)
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_ROWS = 100
 _BLOCK_BYTES = 1 << 24
+_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 _ROW_LABELS = ("", "Unnamed: 0", "__index_level_0__")  # as R and pandas save their index
 
 
@@ -222,7 +223,18 @@ def _sheet(
         else:
             sheet.names[key] = name
             sheet.columns[key] = cells if is_filled.all() else cells.filter(is_filled)
+    _check_no_total(sheet)
     return sheet
+
+
+def _check_no_total(sheet: Sheet) -> None:
+    """A closing row of sums would pass for a sample, and a wild one."""
+    for key, cells in sheet.columns.items() if len(sheet.rows) > 2 else ():
+        if cells[-1].is_valid:
+            is_total = str(cells[-1]).casefold().rstrip(":") in _TOTALS
+            if is_total and pc.sum(pc.equal(cells, cells[-1])).as_py() == 1:
+                raise sheet.fault(key, len(cells) - 1, "so the row is no sample. Remove it.")
+            return
 
 
 def _tidy(cells: Cells) -> Cells:

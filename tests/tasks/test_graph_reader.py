@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from treadle_tasks.errors import DataError
+from treadle_tasks.params import Data
+from treadle_tasks.readers import graphs
+
+LINE = np.array([[0.0], [1.0], [3.0], [7.0]])
+
+
+def prepare(tmp_path, **arrays):
+    np.savez(tmp_path / "a.npz", pos=np.stack([LINE, -LINE]), y=np.ones((2, 4), int))
+    np.savez(tmp_path / "b.npz", **arrays)
+    return graphs.prepare(tmp_path, Data(neighbours=2), tmp_path / ".out")
+
+
+def test_single_and_stacked_clouds_of_different_sizes(tmp_path):
+    prepared = prepare(tmp_path, POS=LINE[:3], y=np.array([1, 5, 5]))
+    assert prepared["offsets"].tolist() == [0, 4, 8, 11]
+    assert prepared["neighbours"][:4].tolist() == [[0, 1], [1, 0], [2, 1], [3, 2]]
+    assert prepared.manifest["classes"] == ["1", "5"]
+    assert prepared["targets"][prepared.items(np.array([2, 0]))].tolist() == [0, 1, 1, 0, 0, 0, 0]
+    assert [prepared.origin(at) for at in (1, 2)] == ["a.npz, row 2", "b.npz"]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"pos": LINE}, "b.npz has no array `y`"),
+        ({"pos": LINE, "y": np.ones(3)}, r"`y` has the shape \(3,\)"),
+        ({"pos": LINE, "y": np.array([1, 2, np.nan, 4])}, "b.npz, node 2: `y` is not finite"),
+        ({"pos": LINE, "y": LINE, "x": LINE}, "`x` has 1 columns, and earlier files have 0"),
+        ({"pos": LINE[:1], "y": LINE[:1]}, "fewer than data.neighbours"),
+        ({"pos": LINE, "y": np.array([{}] * 4)}, "not plain arrays"),
+        ({"pos": LINE, "y": np.array(["a"] * 4)}, "should hold numbers"),
+    ],
+)
+def test_bad_data_is_reported_with_its_file(tmp_path, arrays, message):
+    with pytest.raises(DataError, match=message):
+        prepare(tmp_path, **arrays)
