@@ -26,10 +26,10 @@ def publish(project: str, kind: str, markdown: str) -> None:
     """Attach a page to the present run. Pages of one kind form a history under one key."""
     from prefect.artifacts import create_markdown_artifact
 
-    from treadle_flows.patience import patiently
+    from treadle_flows.scheduling.api import ask
 
     key = re.sub(r"[^a-z0-9]+", "-", f"{project} {kind}".lower()).strip("-")
-    patiently(lambda: create_markdown_artifact(markdown, key=key))
+    ask(lambda: create_markdown_artifact(markdown, key=key))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

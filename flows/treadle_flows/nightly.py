@@ -10,7 +10,6 @@ from prefect.states import Completed
 
 from treadle import storage
 from treadle_flows import artifacts
-from treadle_flows.patience import patiently
 from treadle_flows.promotion import data_checks, registry
 from treadle_flows.promotion.contest import contest
 from treadle_flows.promotion.night_report import NightReport
@@ -19,7 +18,7 @@ from treadle_flows.promotion.recording import earlier_attempt, open_run, record
 from treadle_flows.promotion.registry import Registry, Version
 from treadle_flows.runs.deployed import DeployedRun
 from treadle_flows.scheduling import liveness
-from treadle_flows.scheduling.api import client, this_run
+from treadle_flows.scheduling.api import ask, client, this_run
 from treadle_tasks import inspection, layout
 from treadle_tasks.errors import DataError
 
@@ -31,7 +30,7 @@ def nightly(project: str = ".") -> State[None]:
 
     def work() -> State[None]:
         with reporting_failure(root, "nightly"):
-            patiently(_stand_in_for_missed_nights)
+            ask(_stand_in_for_missed_nights)
             with open_run(root, {}) as (run, models):
                 return _night(run, models)
 

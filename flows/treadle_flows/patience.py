@@ -24,14 +24,15 @@ def is_outage(error: BaseException) -> bool:
 def patiently(action: Callable[[], T]) -> T:
     """The action's result, tried again for as long as an outage may last."""
     deadline = time.monotonic() + settings.outage_seconds()
-    pause = 0.5
+    pause, told = 0.1, False
     while True:
         try:
             return action()
         except Exception as error:
             if not is_outage(error) or time.monotonic() > deadline:
                 raise
-            if pause < 1:
+            if pause > 2 and not told:
+                told = True
                 # Imported here: commands that only read the registry do without Prefect.
                 from treadle_tasks.orchestration.stage_tasks import log
 

@@ -28,7 +28,7 @@ def silence_seconds() -> int:
 
 def beat_seconds() -> float:
     """The time between a run's signs of life."""
-    return min(10, silence_seconds() / 9)
+    return min(10, silence_seconds() / 5)
 
 
 def outage_seconds() -> int:

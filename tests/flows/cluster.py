@@ -1,5 +1,6 @@
 """A real Prefect server with real workers, and projects that are driven from the command line."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -18,6 +19,11 @@ from treadle_tasks import params, project
 
 BIN = Path(sys.executable).parent
 ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+IDENTITY = {
+    f"GIT_{role}_{part}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for part, value in (("NAME", "Tests"), ("EMAIL", "tests@localhost"))
+}
 
 
 def bare_environment(home):
@@ -59,7 +65,7 @@ class Project:
             "data.datamodule": "toy.Data",
             "model.module": "toy.Model",
             "model.args": {},
-            "trainer.max_epochs": 6,
+            "trainer.max_epochs": 3,
             "trainer.batch_size": 8,
             "resources.accelerator": "cpu",
         }
@@ -73,6 +79,8 @@ class Project:
         executable = program if program == "git" else BIN / program
         if program == "dvc":  # It calls `treadle` by name.
             variables["PATH"] = f"{BIN}{os.pathsep}{self.environment['PATH']}"
+        if "apply" in arguments or "commit" in arguments:
+            variables |= IDENTITY
         done = subprocess.run(
             [executable, *map(str, arguments)],
             cwd=self.root,
@@ -123,10 +131,19 @@ class Api:
             return False
 
     def get(self, path):
-        return self._http.get(path).raise_for_status().json()
+        return self._request("GET", path)
 
     def post(self, path, **body):
-        response = self._http.post(path, json=body).raise_for_status()
+        return self._request("POST", path, body)
+
+    def _request(self, method, path, body=None):
+        def answer():
+            # The server says 503 while SQLite is busy, and may drop an idle connection.
+            with contextlib.suppress(httpx.TransportError):
+                response = self._http.request(method, path, json=body)
+                return response.status_code != 503 and response
+
+        response = wait_for(answer, "the server to answer").raise_for_status()
         return response.json() if response.content else None
 
     def deployment(self, flow, project):
@@ -145,8 +162,14 @@ class Api:
         return self.get(f"/flow_runs/{run['id']}")
 
     def finish(self, run, expected="COMPLETED"):
-        wait_for(lambda: self.read(run)["state_type"] in ENDED, "the run to end", 400, 0.5)
-        ended = self.read(run)
+        def has_ended():
+            now = self.read(run)
+            if now["state_type"] == "CRASHED" and expected != "CRASHED":
+                # A run that was only cut off from the server takes its crash back.
+                return "crash-handled" in now["tags"] and now
+            return now["state_type"] in ENDED and now
+
+        ended = wait_for(has_ended, "the run to end", 400, 0.5)
         assert ended["state_type"] == expected, f"{ended['state']}\n{self.logs(run)}"
         return ended
 
@@ -181,7 +204,7 @@ class Api:
 
 
 class Cluster(Api):
-    """Prefect's own `server start`, with its defaults but for quicker housekeeping."""
+    """The server that `treadle up` starts, with quicker housekeeping, and separate workers."""
 
     def __init__(self, folder, variables):
         self.folder = folder
@@ -193,14 +216,18 @@ class Cluster(Api):
             "PREFECT_SERVER_UI_ENABLED": "false",
             "PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT2S",
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5",
-            "PREFECT_SERVER_SERVICES_FOREMAN_LOOP_SECONDS": "2",
+            "PREFECT_SERVER_SERVICES_FOREMAN_LOOP_SECONDS": "5",
             "TREADLE_SILENCE_SECONDS": "20",
             "TREADLE_CPU_SLOTS": "2",
         }
         self.workers = {}
 
     def start_server(self):
-        command = ["prefect", "server", "start", "--host=127.0.0.1", f"--port={self._port}"]
+        script = (
+            "import signal; from treadle_flows.scheduling.server import Server\n"
+            f"with Server({self._port}): signal.pause()"
+        )
+        command = [Path(sys.executable).name, "-c", script]
         self._server = self._spawn("server", command)
         wait_for(self.is_up, "the Prefect server")
 

@@ -130,5 +130,5 @@ def _fetch(checkout: Checkout, models: Registry, version: Version) -> None:
         f"Version {version.version} is now the DVC experiment {name}. Next:\n\n"
         f"  dvc exp apply {name}    # its code, parameters and lock\n"
         "  dvc pull    # its data, model and reports\n"
-        "  dvc repro --force --downstream fit    # train it again"
+        "  dvc repro --force --single-item fit    # train it again"
     )

@@ -10,9 +10,9 @@ from ruamel.yaml.error import YAMLError
 
 from treadle.errors import TreadleError
 from treadle_flows import artifacts, deployments
-from treadle_flows.patience import patiently
-from treadle_flows.scheduling.api import this_run
+from treadle_flows.scheduling.api import ask, this_run
 from treadle_tasks import layout
+from treadle_tasks.orchestration.driver import StageKilledError
 from treadle_tasks.orchestration.stage_tasks import log
 
 
@@ -21,7 +21,7 @@ def notify(root: Path, subject: str, body: str) -> None:
     if (name := block_name(root)) is None:
         return
     try:
-        block = patiently(lambda: Block.load(name, _sync=True))  # type: ignore[call-arg]
+        block = ask(lambda: Block.load(name, _sync=True))  # type: ignore[call-arg]
     except Exception:
         log(
             f"Nobody was told: there is no block {name}. Name one as TYPE/NAME: `prefect block ls`."
@@ -39,6 +39,8 @@ def reporting_failure(root: Path, kind: str) -> Iterator[None]:
     """Leave an artifact and send a message if the block fails."""
     try:
         yield
+    except StageKilledError:
+        raise  # A crash: the run is tried again.
     except Exception as error:
         cause = str(error) if isinstance(error, TreadleError | OSError) else repr(error)
         page = f"# Failed\n\n{artifacts.text(cause)}\n\nThe champion has not changed."

@@ -26,7 +26,7 @@ PIPELINE_FILES = (
 
 # No stage needs these, and people keep credentials in them. They stay behind even if tracked.
 _PRIVATE = (
-    *(".dvc", ".aws", ".ssh", ".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc"),
+    *(".dvc", ".aws", ".ssh", ".env*", "*.env", ".netrc", ".pypirc"),
     *("*.pem", "prefect.yaml", "prefect.toml"),
 )
 

@@ -17,15 +17,14 @@ from prefect.states import Cancelled, Cancelling, Pending, Scheduled, to_state_c
 from treadle.errors import ConfigurationError
 from treadle.version import __version__
 from treadle_flows import settings
-from treadle_flows.patience import patiently
 from treadle_flows.scheduling import liveness
-from treadle_flows.scheduling.api import client, online_workers, read_runs
+from treadle_flows.scheduling.api import ask, client, online_workers, read_runs
 from treadle_flows.scheduling.job import REJECTED, Job
 from treadle_tasks.errors import StageError
 from treadle_tasks.orchestration.stage_tasks import log
 from treadle_tasks.params import Resources
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1
 _LONGEST_POLL_SECONDS = 5
 
 
@@ -48,7 +47,7 @@ class Dispatch:
     def __init__(self, deployment: str, pool: str, wait_seconds: float) -> None:
         self._pool = pool
         self._wait_seconds = wait_seconds
-        self._deployment = patiently(partial(_find, deployment, pool))
+        self._deployment = ask(partial(_find, deployment, pool))
 
     def run(self, job: Job) -> None:
         """Return once every node of one attempt has completed."""
@@ -67,14 +66,14 @@ class Dispatch:
         try:
             for node in range(job.nodes):
                 part = job.model_copy(update={"node": node})
-                ids.append(patiently(partial(self._submit, part, now)))
+                ids.append(ask(partial(self._submit, part, now)))
             log(f"Sent {job.stage} to the pool {self._pool}, as flow run {ids[0]}.")
             runs = self._follow(ids, job)
         finally:
             _cancel(ids)
         if crashed := [run for run in runs if liveness.has_crashed(run)]:
             for run in crashed:
-                patiently(partial(liveness.give_up_on, run))
+                ask(partial(liveness.give_up_on, run))
             return _message(crashed[0])
         if failed := [run for run in runs if _has_gone_wrong(run)]:
             raise StageError(_message(min(failed, key=lambda run: run.end_time or now)))
@@ -110,6 +109,7 @@ class Dispatch:
         """The runs, as soon as the attempt's outcome is known."""
         start = time.monotonic()
         short_since = failed_since = None
+        told = ""
         while True:
             runs = read_runs(ids)
             now = time.monotonic()
@@ -121,11 +121,15 @@ class Dispatch:
                 started = all(run.start_time for run in runs)
                 if not started or now - failed_since > 2 * settings.silence_seconds():
                     return runs
-            elif shortage := patiently(partial(self._shortage, runs, job)):
-                if short_since is None:
-                    short_since = now
+            elif shortage := ask(partial(self._shortage, runs, job)):
+                short_since = short_since or now
+                # A run that a worker is just starting gets the time that this takes.
+                is_starting = any(run.state_type == StateType.PENDING for run in runs)
+                if not is_starting and shortage != told:
+                    told = shortage
                     log(f"{shortage} Waiting up to {self._wait_seconds:g} s.")
-                if now - short_since > self._wait_seconds:
+                allowed = self._wait_seconds + (settings.silence_seconds() if is_starting else 0)
+                if now - short_since > allowed:
                     raise StageError(
                         f"{shortage} Gave up after {self._wait_seconds:g} s "
                         "(resources.wait_seconds)."
@@ -185,7 +189,7 @@ def _message(run: FlowRun) -> str:
 def _cancel(ids: list[UUID]) -> None:
     """Stop the runs that have not ended. One that is missed stops on seeing its sender gone."""
     message = "The run that sent it no longer waits for it."
-    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}), suppress(httpx.HTTPError):
+    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 2}), suppress(httpx.HTTPError):
         for run in map(client().read_flow_run, ids):
             if run.state_type == StateType.SCHEDULED:
                 client().set_flow_run_state(run.id, Cancelled(message=message))

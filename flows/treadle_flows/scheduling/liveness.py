@@ -19,14 +19,15 @@ from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.events import Event, Resource
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.exceptions import FailedRun, ObjectNotFound
+from prefect.exceptions import CrashedRun, FailedRun, ObjectNotFound
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
-from prefect.states import Cancelling, Failed, Running
+from prefect.states import Cancelling, Crashed, Failed, Running
 
 from treadle.errors import TreadleError
 from treadle_flows import settings
-from treadle_flows.patience import is_outage, patiently
-from treadle_flows.scheduling.api import client, this_run
+from treadle_flows.patience import is_outage
+from treadle_flows.scheduling.api import ask, client, this_run
+from treadle_tasks.orchestration.driver import StageKilledError
 
 DETECTOR = "Treadle: mark silent runs as crashed"
 SILENT = "The run gave no sign of life. Its process or its machine is gone."
@@ -39,7 +40,8 @@ _ENDINGS = (
     *("Completed", "Failed", "Crashed", "Cancelling", "Cancelled"),
     *("Unchanged", "Promoted", "Refused", "Rejected"),
 )
-_GRACE_BEATS = 3
+_GRACE_BEATS = 2
+_RETRY_SECONDS = 1
 
 
 def install_detector() -> None:
@@ -103,16 +105,18 @@ def supervise(body: Callable[[], State[None]], parent: UUID | None = None) -> St
     with _beating(this_run().id, parent):
         try:
             state = body()
+        except StageKilledError as error:
+            state = Crashed(message=str(error))
         except (TreadleError, OSError) as error:
             state = Failed(message=str(error))
         # Prefect itself tries for only a minute to record the result.
-        patiently(client().hello)
+        ask(client().hello)
     return state
 
 
 def _adds_something(record: logging.LogRecord) -> bool:
     """Prefect raises a Failed state once more on its way out, and logs that as unexpected."""
-    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun | CrashedRun))
 
 
 @contextmanager
@@ -126,10 +130,11 @@ def _beating(run: UUID, parent: UUID | None) -> Iterator[None]:
                 try:
                     if not _check_in(run, parent):
                         return
+                    stopped.wait(settings.beat_seconds())
                 except Exception as error:
                     if not is_outage(error):
                         print(f"Could not report to the server: {error!r}", flush=True)
-                stopped.wait(settings.beat_seconds())
+                    stopped.wait(_RETRY_SECONDS)
 
     thread = threading.Thread(
         target=contextvars.copy_context().run, args=[keep_beating], daemon=True

@@ -1,10 +1,10 @@
 """Submitting crashed `train` and `nightly` runs again. Every `treadle worker` sees to its pool."""
 
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from prefect.client.schemas.filters import FlowFilter, FlowRunFilter, WorkPoolFilter
 from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.sorting import FlowRunSort
 
 from treadle_flows import settings
@@ -14,7 +14,6 @@ from treadle_flows.scheduling.api import client
 
 _ORIGIN = "treadle.first-attempt"
 _ATTEMPT = "treadle.attempt"
-_LOOK_BACK = timedelta(days=7)
 
 
 def origin(run: FlowRun) -> str:
@@ -27,26 +26,23 @@ def resubmit_crashed(pool: str) -> None:
     crashed = client().read_flow_runs(
         flow_filter=FlowFilter.model_validate({"name": {"any_": ["train", "nightly"]}}),
         flow_run_filter=FlowRunFilter.model_validate(
-            {
-                "state": {"type": {"any_": [StateType.CRASHED]}},
-                "expected_start_time": {"after_": datetime.now(UTC) - _LOOK_BACK},
-            }
+            {"state": {"type": {"any_": [StateType.CRASHED]}}}
         ),
         work_pool_filter=WorkPoolFilter.model_validate({"name": {"any_": [pool]}}),
         sort=FlowRunSort.EXPECTED_START_TIME_DESC,
     )
     for run in crashed:
-        if liveness.GIVEN_UP not in run.tags and liveness.has_crashed(run) and _is_ours(run):
+        if liveness.GIVEN_UP in run.tags or not liveness.has_crashed(run):
+            continue
+        if run.deployment_id and is_ours(client().read_deployment(run.deployment_id)):
             if not _was_cancelled(run):
                 _follow_up(run)
             liveness.give_up_on(run)
 
 
-def _is_ours(run: FlowRun) -> bool:
-    if run.deployment_id is None or "project" not in run.parameters:
-        return False
-    entrypoint = client().read_deployment(run.deployment_id).entrypoint
-    return (entrypoint or "").startswith("treadle_flows.")
+def is_ours(deployment: DeploymentResponse) -> bool:
+    """Whether a deployment runs one of Treadle's flows. A pool may serve others as well."""
+    return (deployment.entrypoint or "").startswith("treadle_flows.")
 
 
 def _was_cancelled(run: FlowRun) -> bool:
@@ -60,7 +56,7 @@ def _follow_up(run: FlowRun) -> None:
     name = run.name.removesuffix(f"-attempt-{attempt}")
     if attempt > settings.resubmissions():
         body = f"{name} crashed {attempt} times and is not tried again. {run.state.message}"
-        notify(Path(run.parameters["project"]), "Crashed", body)
+        notify(Path(run.parameters.get("project", ".")), "Crashed", body)
         return
     client().create_flow_run_from_deployment(
         run.deployment_id,

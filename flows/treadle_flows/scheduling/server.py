@@ -111,8 +111,10 @@ def _serve(descriptor: int, embedded: bool) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    from treadle_flows.scheduling.busy_database import retrying
+
     _migrate()
-    app = create_app(ephemeral=embedded, final=True)
+    app = retrying(create_app(ephemeral=embedded, final=True))
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.settings import PREFECT_WORKER_QUERY_SECONDS, get_current_settings, temporary_settings
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
@@ -22,20 +22,20 @@ from treadle_flows import settings
 from treadle_flows.patience import is_outage
 from treadle_flows.scheduling import devices, liveness, recovery
 
-_POLL_SECONDS = 1
+_POLL_SECONDS = 2
 
 
 class JobConfiguration(ProcessJobConfiguration):
     """Starts a run that has no code to fetch in one process, where Prefect would use two."""
 
-    _sends_beats: bool = False
+    _is_ours: bool = False
 
     def prepare_for_flow_run(
         self, flow_run: FlowRun, deployment: Any = None, *arguments: Any, **options: Any
     ) -> None:
-        if self.command is None and _is_ours(deployment) and not deployment.pull_steps:
+        self._is_ours = deployment is not None and recovery.is_ours(deployment)
+        if self._is_ours and self.command is None and not deployment.pull_steps:
             self.command = shlex.join([sys.executable, "-P", "-m", "prefect.engine"])
-            self._sends_beats = True
         super().prepare_for_flow_run(flow_run, deployment, *arguments, **options)
 
 
@@ -64,14 +64,23 @@ class Worker(ProcessWorker):
         self, flow_run: FlowRun, configuration: ProcessJobConfiguration, task_status: Any = None
     ) -> ProcessWorkerResult:
         self._running.add(flow_run.id)
+        is_ours = isinstance(configuration, JobConfiguration) and configuration._is_ours
+        beats = asyncio.create_task(self._beat_until_started(flow_run.id)) if is_ours else None
         try:
-            if isinstance(configuration, JobConfiguration) and configuration._sends_beats:
-                # From here on, silence counts: also if this machine dies before the run's own beat.
-                with _despite_outage():
-                    await asyncio.to_thread(liveness.beat, flow_run.id)
             return await super().run(flow_run, configuration, task_status)
         finally:
             self._running.discard(flow_run.id)
+            if beats:
+                beats.cancel()
+
+    async def _beat_until_started(self, run: UUID) -> None:
+        """Otherwise a run whose machine died while it was starting would stay Pending for ever."""
+        while True:
+            with _despite_outage():
+                if (await self.client.read_flow_run(run)).state_type != StateType.PENDING:
+                    return
+                await asyncio.to_thread(liveness.beat, run)
+            await asyncio.sleep(settings.beat_seconds())
 
     async def sync_with_backend(self) -> None:
         with _despite_outage():
@@ -146,7 +155,3 @@ def _despite_outage() -> Iterator[None]:
     except Exception as error:
         if not is_outage(error):
             raise
-
-
-def _is_ours(deployment: Any) -> bool:
-    return deployment is not None and (deployment.entrypoint or "").startswith("treadle_flows.")

@@ -22,6 +22,10 @@ _ERROR_PREFIX = "error: "
 _REMEMBERED_LINES = 60
 
 
+class StageKilledError(StageError):
+    """A signal from outside ended the stage, so another attempt may well succeed."""
+
+
 class Dvc:
     """One project's DVC. The operations are the methods of `operations.Operations`."""
 
@@ -102,6 +106,10 @@ def _result(reply: dict[str, Any], output: list[str]) -> Any:
             raise StorageUnavailableError(message)
         case {"error": message}:
             raise StageError(message)
+        case {"failed_stage": stage, "status": -9 | 137}:
+            raise StageKilledError(f"The stage {stage} was killed, perhaps for lack of memory.")
+        case {"failed_stage": stage, "status": -15 | 143}:
+            raise StageKilledError(f"The stage {stage} was told to stop.")
         case {"failed_stage": stage, "status": status}:
             raise StageError(f"The stage {stage} failed.\n{_cause(status, output)}")
     return reply["result"]
@@ -115,8 +123,4 @@ def _cause(status: int, output: list[str]) -> str:
             following = output[position + 1 :]
             rest = following if len(following) < 10 else []
             return "\n".join([line.removeprefix(_ERROR_PREFIX), *rest])
-    if status in (-9, 137):
-        return "It was killed, most often for lack of memory. Run it again to resume."
-    if status in (-15, 143):
-        return "It was told to stop. Run it again to resume."
     return output[-1] if output else f"Its exit status was {status}."

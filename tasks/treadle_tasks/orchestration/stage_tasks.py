@@ -30,10 +30,13 @@ def reproduce(dvc: Dvc, stage: str) -> None:
 def run_stages(stages: Iterable[str], execute: Callable[[str], None]) -> None:
     """Run each stage as a task of its name. DVC alone decides what is stale."""
 
+    errors: list[Exception] = []
+
     def attempt(stage: str) -> State[None] | None:
         try:
             execute(stage)
         except (TreadleError, OSError) as error:
+            errors.append(error)
             return Failed(message=str(error))  # Raising would bury it under a traceback.
         return None
 
@@ -41,4 +44,4 @@ def run_stages(stages: Iterable[str], execute: Callable[[str], None]) -> None:
         as_task = task(name=stage, task_run_name=stage, cache_policy=NO_CACHE, persist_result=False)
         state = as_task(attempt)(stage, return_state=True)
         if not state.is_completed():
-            raise StageError(state.message)
+            raise errors[0] if errors else StageError(state.message)
