@@ -2,7 +2,7 @@
 
 import gzip
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -36,6 +36,19 @@ def adamw(parameters: Iterable[Tensor], **options: Any) -> torch.optim.Optimizer
 def cross_entropy(net: nn.Module, batch: Any) -> Tensor:
     inputs, labels = batch.values() if isinstance(batch, dict) else batch
     return nn.functional.cross_entropy(net(inputs), labels)
+
+
+class Ready:
+    """Batches that are made already. Lightning would take a bare list for several loaders."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._batches)
 
 
 @dataclass
@@ -84,6 +97,7 @@ class Job:
 
     def fit(self, library: Any, data: Any, *, fused: bool = False, **arguments: Any) -> float:
         """Seconds for each batch."""
+        data = Ready(data) if isinstance(data, list) else data
         module = self.module(library, **({"fused": True} if fused else {}))
         trainer = self.trainer(library, **arguments)
         elapsed = seconds(lambda: trainer.fit(module, data), self.device)

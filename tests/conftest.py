@@ -11,6 +11,9 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
 )
 
+# Tests run side by side, and OpenMP's spinning threads crawl when they have to share cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 pytest_plugins = ["tests.support.s3"]
 
 GPUS_NEEDED = {"gpu": 1, "multi_gpu": 2}

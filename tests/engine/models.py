@@ -168,9 +168,10 @@ def names_in(folder):
 
 def start_python(*arguments, env=None, **options):
     """A new interpreter that can import these tests."""
+    path = os.pathsep.join([str(ROOT), str(ROOT / "engine")])
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

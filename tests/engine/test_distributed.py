@@ -171,6 +171,18 @@ def test_ranks_match_one_process_on_the_same_global_batches(monkeypatch, build, 
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+def test_ranks_with_threads_start_after_the_caller_has_used_its_own():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        torch.ones(2**20).exp()
+        threaded = from_all_ranks("on_train_start", lambda t, m: torch.ones(2**20).sum().item())
+        two(callbacks=[threaded]).fit(Line(), values([1, 2]))
+        assert (threaded.found, torch.get_num_threads()) == ([2**20] * 2, 4)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_parameter_that_no_rank_used_is_left_alone():
     model = Regressor()
     model.unused = nn.Parameter(torch.ones(3))

@@ -290,6 +290,8 @@ class ModelCheckpoint(Callback):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "kept" not in state_dict:  # Lightning's, whose ranking starts anew.
+            return
         moved = partial(self._relocated, state_dict["dirpath"])
         kept = {moved(path): score for path, score in state_dict["kept"].items()}
         if state_dict["is_provisional"]:

@@ -38,7 +38,11 @@ class CompiledUpdate(AutomaticUpdate):
             self._compile_step_alone(obstacle)
             return
         self._formulas = formulas.Formulas(self.optimizers)
-        self._whole = torch.compile(_private_copy(_whole_step), fullgraph=True, dynamic=False)
+        self._replays = run.strategy.root_device.type == "cuda"
+        mode = "reduce-overhead" if self._replays else None  # That is, as a CUDA graph.
+        self._whole = torch.compile(
+            _private_copy(_whole_step), fullgraph=True, dynamic=False, mode=mode
+        )
         options = {"trace_autograd_ops": True, "recompile_limit": _MOST_VERSIONS}
         run.cleanup.enter_context(torch._dynamo.config.patch(options))
 
@@ -50,6 +54,8 @@ class CompiledUpdate(AutomaticUpdate):
             return super().train(batch, index, last)
         groups, numbers = self._formulas.current()
         clipping = settings.gradient_clip_val, settings.gradient_clip_algorithm
+        if self._replays:
+            torch.compiler.cudagraph_mark_step_begin()
         try:
             output, loss, gradients = self._whole(
                 self._eager_step, batch, index, groups, numbers, clipping, self._keeps_gradients
@@ -60,6 +66,9 @@ class CompiledUpdate(AutomaticUpdate):
         if loss is None:
             self._warn_of_none()
             return None
+        if self._replays:  # The next replay writes to the same memory.
+            output, loss = _detached(output), loss.clone()
+            gradients = [(parameter, gradient.clone()) for parameter, gradient in gradients]
         self._applied = True
         self.losses.add(loss)
         for parameter, gradient in gradients:

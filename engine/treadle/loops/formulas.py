@@ -67,6 +67,9 @@ class Formulas:
                 state["step"] = step.to(parameter.device, torch.float32)
             state.update({name: torch.zeros_like(parameter) for name in names if name not in state})
             states.append(tuple(state[name] for name in (*names, *["step"] * is_adam)))
+        for tensor in (*parameters, *(tensor for state in states for tensor in state)):
+            if tensor.is_cuda:  # A CUDA graph may change in place only what never moves.
+                torch._dynamo.mark_static_address(tensor, guard=False)
         decoupled, nesterov = group.get("decoupled_weight_decay"), group.get("nesterov")
         decays = bool(group["weight_decay"])
         return Group(parameters, states, is_adam, decays, bool(decoupled), bool(nesterov))
