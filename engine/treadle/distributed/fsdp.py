@@ -45,6 +45,8 @@ class Sharding:
             )
         self._module, self._root = module, _Root(module)
         self._whole = dict(module.named_parameters())
+        for parameter in self._whole.values():  # FSDP cuts rows, and refuses channels-last.
+            parameter.data = parameter.data.contiguous()
         self._before = [(part, type(part), _attributes(part)) for part in module.modules()]
         # torch caches by equal meshes, and would hand back one with an earlier run's connections.
         names = (f"ranks-{next(_MESH_NUMBERS)}",)
