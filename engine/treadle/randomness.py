@@ -15,7 +15,11 @@ _MASK = 2**32 - 1
 # Odd, so that the batches of one pass never share a seed.
 _STRIDE = 0x9E3779B1
 
-_seed_torch = torch.default_generator.manual_seed
+_seed_torch, _seed_numpy, _seed_python = (
+    torch.default_generator.manual_seed,
+    np.random.seed,
+    random.seed,
+)
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
@@ -41,22 +45,27 @@ def derive(*position: int | str) -> int:
     return int.from_bytes(hashlib.blake2s(repr(position).encode(), digest_size=4).digest())
 
 
-def reseed(seed: int, index: int = 0) -> int:
-    """Seed the host's global generators for batch `index` of a pass; returns the seed used."""
+def reseed(seed: int, index: int = 0) -> None:
+    """Seed the host's global generators for batch `index` of a pass."""
     seed = (seed + index * _STRIDE) & _MASK
     _seed_torch(seed)
-    np.random.seed(seed)
-    random.seed(seed)
-    return seed
+    _seed_numpy(seed)
+    _seed_python(seed)
 
 
-def reseeder(device: torch.device) -> Callable[[int, int], object]:
-    """`reseed`, extended to the generator of `device`."""
+def reseeder(device: torch.device, *, host: bool = True) -> Callable[[int, int], None]:
+    """A function like `reseed`, for the generator of `device` and, if wanted, the host's."""
     if device.type != "cuda":
-        return reseed
+        return reseed if host else lambda seed, index: None
     torch.cuda.init()
-    seed_device = torch.cuda.default_generators[device.index].manual_seed
-    return lambda seed, index: seed_device(reseed(seed, index))
+    generator = torch.cuda.default_generators[device.index]
+
+    def reseed_both(seed: int, index: int) -> None:
+        generator.manual_seed(seed + index * _STRIDE)
+        if host:
+            reseed(seed, index)
+
+    return reseed_both
 
 
 @contextmanager

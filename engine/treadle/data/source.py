@@ -38,6 +38,9 @@ class BatchSource(ABC):
     exact_count = True
     """False if `count` is only an estimate."""
 
+    seeds_each_batch = False
+    """True if reading a batch seeds the host's generators, so that the step need not."""
+
     @abstractmethod
     def count(self, shard: Shard) -> int | None:
         """The number of batches in a pass on this rank, if it is known."""

@@ -34,7 +34,7 @@ class ReadyBatches(BatchSource):
 class Stream(BatchSource):
     """Any other iterable. It resumes through its `state_dict`, or else by being replayed."""
 
-    exact_count = False
+    exact_count, seeds_each_batch = False, True
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self._iterable = iterable

@@ -10,6 +10,7 @@ from torch import Tensor
 from treadle.errors import ConfigurationError
 from treadle.hook_table import Hook
 from treadle.loops import gradients
+from treadle.loops.backward import backward
 from treadle.loops.optimizers import gradients_of
 from treadle.loops.update import Update
 
@@ -101,7 +102,7 @@ class AutomaticUpdate(Update):
         if factor != 1:
             loss = loss * factor
         if self._own_backward is None:
-            loss.backward()
+            backward(loss)
         else:
             self._own_backward(loss, self.optimizers[0], 0)
         if self._after_backward is not None:

@@ -20,7 +20,7 @@ from treadle.loops.run import Run
 from treadle.loops.schedules import step_schedulers
 from treadle.loops.stopping import Stopping
 from treadle.loops.update import Update
-from treadle.randomness import derive
+from treadle.randomness import derive, reseeder
 
 # Batches between looks at the losses and the checkpoint writer. Each look reads from the device.
 _CHECK_EVERY = 64
@@ -91,8 +91,9 @@ class FitLoop:
         before = progress.total_batches - progress.batch
         offset = before if settings.check_val_every_n_epoch is None else 0
         seed = derive(run.seed, "step", run.strategy.global_rank, progress.epoch)
-        reseed, closing = run.reseed_batch, self._batch_closing
-        shares_buffers = self._buffers.are_shared
+        seeded = self.loaders.sources[0].seeds_each_batch and not connected
+        reseed = reseeder(run.strategy.root_device, host=not seeded)
+        closing, shares_buffers = self._batch_closing, self._buffers.are_shared
 
         run.is_last_batch, stopping.skips_rest_of_epoch = progress.batch == limit, False
         if progress.batch and interval and not (offset + progress.batch) % interval:

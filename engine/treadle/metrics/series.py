@@ -24,6 +24,11 @@ def reduction_name(reduce_fx: str | Callable[..., Any]) -> str:
 
 def read(values: Sequence[Any]) -> list[Any]:
     """Numbers and scalar tensors as Python numbers, with one device read for each dtype."""
+    types = set(map(type, values))
+    if types <= {int, float}:
+        return list(values)
+    if types == {Tensor} and len({(value.dtype, value.is_cpu) for value in values}) == 1:
+        return torch.stack(tuple(values)).tolist()
     kinds: dict[Any, list[int]] = {}
     for place, value in enumerate(values):
         if isinstance(value, Tensor):
