@@ -78,7 +78,9 @@ def main() -> None:
         tables = [table.rsplit(":", 1) for table in arguments.tables]
         for name in () if tables else ("diabetes", "breast_cancer", "digits"):
             tables.append([f"{folder}/{name}.csv", "target"])
-            getattr(datasets, f"load_{name}")(as_frame=True).frame.to_csv(tables[-1][0], index=False)
+            getattr(datasets, f"load_{name}")(as_frame=True).frame.to_csv(
+                tables[-1][0], index=False
+            )
         print("| Table | Linear | Boosting | Treadle | Seconds |\n|---|---|---|---|---|")
         for file, target in tables:
             runs = [

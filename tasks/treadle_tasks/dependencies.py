@@ -64,7 +64,7 @@ def own_code(modules: list[str], root: Path) -> list[str]:
 
 def _module_files(module: str, root: Path) -> list[Path]:
     parts = [part for part in module.split(".") if part]
-    stems = [Path(*parts[:end]) for end in range(1, len(parts) + 1)]
+    stems = [Path(top, *parts[: at + 1]) for top in layout.CODE_ROOTS for at in range(len(parts))]
     candidates = [path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py"))]
     return [path for path in candidates if (root / path).is_file()]
 

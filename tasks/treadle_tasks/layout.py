@@ -9,6 +9,7 @@ PIPELINE = Path("dvc.yaml")
 VERSION_PIN = Path("treadle.version")
 SOURCE_COPY = Path("data/source")
 SOURCE_PIN = Path("data/source.dvc")
+CODE_ROOTS = (Path(), Path("src"))
 
 PREPARED = Path("data/prepared")
 SPLITS = Path("data/splits")

@@ -5,12 +5,13 @@
 
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from treadle import checkpoint
+from treadle import Module, checkpoint
 from treadle.errors import TreadleError
 from treadle_tasks import layout, recipes
 from treadle_tasks.data import Array, Prepared, Splits, columns
@@ -34,13 +35,18 @@ class TrainedModel:
     """What a model.ckpt holds, ready to use."""
 
     def __init__(self, path: Path, *, use_gpu: bool = True) -> None:
-        saved, self.card = load_model(path)
+        self.path = path
+        self._saved, self.card = load_model(path)
         self.recipe = recipes.for_card(self.card)
         self.device = torch.device("cuda" if use_gpu and torch.cuda.is_available() else "cpu")
-        self.module = self.recipe.module()
-        self.module.configure_model()
-        checkpoint.restore_module(self.module, saved)
-        self.module.eval()
+
+    @cached_property
+    def module(self) -> Module:
+        """The model with its trained weights."""
+        module = self.recipe.module()
+        module.configure_model()
+        checkpoint.restore_module(module, self._saved)
+        return module.eval()
 
     def predict(self, prepared: Prepared, rows: Array) -> Predictions:
         """The model's outputs for these samples, in full precision."""

@@ -83,6 +83,23 @@ def test_a_source_keeps_its_own_splits(tmp_path):
     assert (prepared["role"].tolist(), prepared["targets"].tolist()) == ([2, 0, 0, 1], [0, 0, 1, 1])
 
 
+def test_a_class_may_be_called_train(tmp_path):
+    for name in ("bus/1.png", "train/1.png"):
+        save(tmp_path / "in", name)
+    assert prepare(tmp_path).manifest["classes"] == ["bus", "train"]
+
+
+def test_phone_photos_with_a_second_frame_have_their_own_identities(tmp_path):
+    for at, name in enumerate(("a/1.jpg", "b/1.jpg")):
+        frames = [Image.fromarray(PICTURE + 30 * at), Image.fromarray(PICTURE)]
+        save(
+            tmp_path / "in", name, frames[0], format="MPO", save_all=True, append_images=frames[1:]
+        )
+    prepared = prepare(tmp_path)
+    assert len(set(prepared["identity"])) == 2
+    assert prepared["inputs"][:, 0, 0, 0].tolist() == [200, 230]
+
+
 def huge_png(side):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))

@@ -36,6 +36,8 @@ class Numbers(L.LightningDataModule):
         if stage == "test":
             self.test = parts[2]
 
+    def state_dict(self): return {"learnt": 7.0}
+    def load_state_dict(self, state): self.learnt = state["learnt"]
     def train_dataloader(self): return DataLoader(self.train, 4, shuffle=True)
     def val_dataloader(self): return DataLoader(self.val, 3)
     def test_dataloader(self): return DataLoader(self.test, 3)
@@ -52,6 +54,10 @@ class Mean(Bare):
     def validation_step(self, batch, batch_idx):
         self.log("val/score", -self.training_step(batch, 0))
     def test_step(self, batch, batch_idx): self.log("test_mean", batch[0].mean())
+
+class Late(Mean):
+    def setup(self, stage): self.layer = torch.nn.Linear(self.trainer.datamodule.count, 1)
+    def test_step(self, batch, batch_idx): self.log("learnt", self.trainer.datamodule.learnt)
 """
 
 
@@ -77,6 +83,15 @@ def test_every_stage_draws_the_same_random_split(root):
     assert not json.loads(command(root, "dvc", "plots", "show", "--json")).get("errors")
     (root / "tasks.py").write_text(f"{TASKS}# edited\n")
     assert set(json.loads(command(root, "dvc", "status", "--json"))) == set(layout.STAGES)
+
+
+def test_layers_made_in_setup_and_the_data_modules_state_are_restored(root):
+    (root / "src").mkdir()
+    (root / "tasks.py").rename(root / "src/tasks.py")
+    change(root, {"model.module": "tasks.Late"})
+    assert "- src/tasks.py" in (root / "dvc.yaml").read_text()
+    assert figures(run_stages(root), "test") == {"learnt": 7}
+    assert "batch_size" not in figures(root, "fit")
 
 
 def test_a_module_that_only_trains_keeps_its_last_epoch(root):

@@ -183,6 +183,14 @@ def test_kinds_can_be_forced_and_unlabelled_rows_left_out(read, capsys):
     assert "Left out 1 rows" in capsys.readouterr().out
 
 
+def test_one_stray_cell_in_a_long_column_is_found(read):
+    rows = [f"{at}.5,2024-01-01,1.5" for at in range(30_000)]
+    for at, row, message in ((29_000, "1.5,soon,1", "not a date"), (7, "x,2024-01-01,1", "'x'")):
+        rows[at] = row
+        with pytest.raises(DataError, match=f"row {at + 2}: .*{message}"):
+            read("\n".join(["a,day,price", *rows]))
+
+
 def test_the_task_follows_from_the_target(read):
     def classes(values, **options):
         rows = "".join(f"{at},{value}\n" for at, value in enumerate(values * 10))

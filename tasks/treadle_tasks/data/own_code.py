@@ -10,6 +10,7 @@ from treadle import DataModule, Module
 from treadle.errors import ConfigurationError
 from treadle_tasks.data.formats import Json
 from treadle_tasks.errors import suggest
+from treadle_tasks.layout import CODE_ROOTS
 
 T = TypeVar("T")
 
@@ -24,8 +25,13 @@ def datamodule(options: Json, data_dir: Path, batch_size: int = 32) -> DataModul
         if name in options["args"]:
             raise ConfigurationError(f"Treadle passes {name} itself: set {place}, not data.args.")
     data = build(options["datamodule"], DataModule, options["args"], offered)
-    data.has_prepared_data = "data_dir" in inspect.signature(type(data)).parameters
+    data.has_prepared_data = takes(type(data), "data_dir")
     return data
+
+
+def takes(cls: type, argument: str) -> bool:
+    """Whether a constructor names this argument."""
+    return argument in inspect.signature(cls).parameters
 
 
 def overrides(instance: Module | DataModule, hook: str) -> bool:
@@ -44,7 +50,7 @@ def build(path: str, base: type[T], arguments: Json, offered: Json) -> T:
             "Lightning, change its import to `import treadle as L`."
         )
     signature = inspect.signature(cls)
-    given = {name: value for name, value in offered.items() if name in signature.parameters}
+    given = {name: value for name, value in offered.items() if takes(cls, name)}
     try:
         signature.bind(**given | arguments)
     except TypeError as error:
@@ -56,8 +62,8 @@ def build(path: str, base: type[T], arguments: Json, offered: Json) -> T:
 
 def _find(path: str) -> Any:
     module_name, _, name = path.rpartition(".")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # last, so that a user's file cannot shadow a library
+    roots = [str(root.resolve()) for root in CODE_ROOTS]
+    sys.path[:0] = [root for root in roots if root not in sys.path]
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:

@@ -101,10 +101,10 @@ class Progress:
 
     def advance(self, count: int = 1) -> None:
         """Count finished items."""
-        self._done += count
+        self._done = min(self._total, self._done + count)
         finished = self._done >= self._total
         if time.monotonic() >= self._due or (finished and self._shown):
             end = "\r" if self._in_place and not finished else "\n"
             share = self._done / self._total
             print(f"{self._doing}: {self._done:,} of {self._total:,} ({share:.0%})", end=end)
-            self._due, self._shown = time.monotonic() + self._interval, True
+            self._due, self._shown = time.monotonic() + self._interval, not finished

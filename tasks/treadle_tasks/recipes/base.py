@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from treadle import Module
-from treadle_tasks.data import Array, Prepared, Splits
+from treadle_tasks.data import Array, Json, Prepared, Splits
 from treadle_tasks.recipes.batches import Batches, batch_starts
 from treadle_tasks.recipes.card import Card
 
@@ -18,6 +18,8 @@ class Recipe(ABC):
 
     least_per_rank: ClassVar[int] = 1
     """The fewest samples that a rank's part of a batch may have."""
+
+    sets_batch_size = True
 
     def __init__(self, card: Card) -> None:
         self.card = card
@@ -54,6 +56,11 @@ class Recipe(ABC):
 
     def load_pretrained(self, module: Module, weights: bool | str) -> None:  # noqa: B027
         """Take the weights that `model.pretrained` names, where the recipe has any."""
+
+    def curve_point(self, logged: Json) -> Json:
+        """What the curves keep of an epoch's logged values."""
+        # The solver logs the training loss once more, under the name of its one condition.
+        return {name: value for name, value in logged.items() if name != "data_loss"}
 
     @abstractmethod
     def fit_data(self, prepared: Prepared, splits: Splits, ranks: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle import DataModule, Module, Trainer, seed_everything
 from treadle.errors import ConfigurationError
-from treadle_tasks.data import Prepared, Splits, own_code
+from treadle_tasks.data import Json, Prepared, Splits, own_code
 from treadle_tasks.recipes.base import Recipe
 
 _LOADERS = {"validate": "val_dataloader", "test": "test_dataloader"}
@@ -42,23 +42,33 @@ class CustomRecipe(Recipe):
         data.setup(stage)
         return data
 
+    def curve_point(self, logged: Json) -> Json:
+        """With one value under a fixed name, for dvc.yaml to plot whatever the Module logs."""
+        return logged | {"monitored": logged.get(self.monitor[0] or "loss")}
+
     def fit_data(self, prepared: Prepared, splits: Splits, ranks: int) -> dict[str, Any]:
-        return {"datamodule": self.datamodule(prepared.folder / own_code.FILES, "fit", ranks)}
+        data = self.datamodule(prepared.folder / own_code.FILES, "fit", ranks)
+        self.sets_batch_size = own_code.takes(type(data), "batch_size")
+        if not self.sets_batch_size:
+            print(f"{type(data).__name__} takes no batch_size, so trainer.batch_size is not used.")
+        return {"datamodule": data}
 
     def evaluate(
-        self, module: Module, prepared: Prepared, stage: str, device: str
+        self, model: Path, prepared: Prepared, stage: str, device: str
     ) -> dict[str, float]:
         """What the Module logs in `validate` or `test`, without the stage's prefix."""
         # Many DataModules make their validation set only when they are set up for fitting.
         data = self.datamodule(
             prepared.folder / own_code.FILES, "fit" if stage == "validate" else stage
         )
-        step = "validation_step" if stage == "validate" else "test_step"
+        module, step = self.module(), "validation_step" if stage == "validate" else "test_step"
         if not (own_code.overrides(module, step) and own_code.overrides(data, _LOADERS[stage])):
             print(f"Nothing to {stage}: that needs {step} and {_LOADERS[stage]}.")
             return {}
         data.record_call("setup", stage)
-        results = getattr(self.trainer(device), stage)(module, datamodule=data, verbose=False)
+        # The Trainer restores the Module after its `setup`, and the DataModule's state too.
+        run = getattr(self.trainer(device), stage)
+        results = run(module, datamodule=data, ckpt_path=str(model), verbose=False)
         logged = {name: float(value) for result in results for name, value in result.items()}
         metrics: dict[str, float] = {}
         for name, value in sorted(logged.items()):

@@ -39,7 +39,7 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": _figure, "setting": _setting}
+    environment.filters |= {"figure": _figure, "setting": _setting, "tick": _tick}
     classified = found if isinstance(found, Classification) else None
     fits_matrix = classified and len(card.classes) <= _MAX_MATRIX_CLASSES
     return environment.get_template("report.html.j2").render(
@@ -129,6 +129,13 @@ def _figure(value: float | None) -> str:
     if value is None:
         return "–"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def _tick(value: float) -> str:
+    for size, unit, start in ((1e9, "G", 1e9), (1e6, "M", 1e6), (1e3, "k", 1e4)):
+        if abs(value) >= start:
+            return f"{value / size:.6g}{unit}"
+    return f"{value:.6g}"
 
 
 def _setting(value: object) -> str:

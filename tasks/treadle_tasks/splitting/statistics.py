@@ -63,7 +63,7 @@ def _encoding(prepared: Prepared, column: Json, train: Array) -> Json:
     encoding = {key: value for key, value in column.items() if key != "categories"}
     encoding["has_missing"] = len(cells) < len(train)
     if column["kind"] == "category":
-        common = _common_categories(column, cells)
+        common = sorted(_common_categories(column, cells))  # in an order that a warm start keeps
         return encoding | {"categories": {name: column["categories"][name] for name in common}}
     if not len(cells):
         cells = np.zeros(1)

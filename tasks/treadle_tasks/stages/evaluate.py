@@ -15,7 +15,7 @@ def run(job: Job) -> None:
     plots = job.output(layout.PLOTS / job.stage)
     found = None
     if isinstance(model.recipe, CustomRecipe):
-        metrics = model.recipe.evaluate(model.module, prepared, job.stage, model.device.type)
+        metrics = model.recipe.evaluate(model.path, prepared, job.stage, model.device.type)
         bars = [{"metric": name, "value": value} for name, value in metrics.items()]
         write_json(plots / "metrics.json", bars)
     else:

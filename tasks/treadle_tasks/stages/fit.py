@@ -44,17 +44,20 @@ def run(job: Job) -> None:
     if not trainer.is_global_zero:
         return
 
+    if not best.best_model_path:
+        raise ConfigurationError(
+            f"No epoch was kept as the best. {monitor} must be a number, and the Module must "
+            "not bring a ModelCheckpoint of its own."
+        )
     saved = checkpoint.load(best.best_model_path)
     save_model(saved, recipe.card, job.output(layout.MODEL))
     kept = history.epochs[saved["epoch"]]
-    if params.data.recipe == "custom":  # dvc.yaml must name the curve, whatever the Module logs
-        history.epochs = [e | {"monitored": e.get(monitor or "loss")} for e in history.epochs]
-    write_json(job.output(layout.CURVES), history.epochs)
+    write_json(job.output(layout.CURVES), [recipe.curve_point(each) for each in history.epochs])
     figures = {
         "device": device,
         "ranks": trainer.world_size,
         "precision": trainer.precision,
-        "batch_size": recipe.batch_size,
+        **({"batch_size": recipe.batch_size} if recipe.sets_batch_size else {}),
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
         "epochs": len(history.epochs),
         "steps": trainer.global_step,

@@ -107,7 +107,8 @@ def _own_predictions(
             f"{type(data).__name__} needs a predict_dataloader that reads the files in data_dir."
         )
     parts: dict[str, list[Array]] = {}
-    for batch in recipe.trainer(model.device.type).predict(model.module, datamodule=data) or []:
+    trainer = recipe.trainer(model.device.type)
+    for batch in trainer.predict(recipe.module(), datamodule=data, ckpt_path=str(model.path)) or []:
         if isinstance(batch, tuple):
             batch = {f"output_{at}": value for at, value in enumerate(batch)}
         for name, value in (batch if isinstance(batch, Mapping) else {"prediction": batch}).items():

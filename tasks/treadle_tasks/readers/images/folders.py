@@ -55,7 +55,10 @@ def collect(source: Source, *, labelled: bool) -> Collection:
 def _labels(source: Source, names: list[str]) -> tuple[list[str], Array, Array]:
     tops = sorted({name.split("/")[0] for name in names if "/" in name})
     has_splits = Role.TRAIN in map(role_of_word, tops)
-    if has_splits and (others := [top for top in tops if role_of_word(top) is None]):
+    others = [top for top in tops if role_of_word(top) is None]
+    if others and all(name.count("/") < 2 for name in names):
+        has_splits = False  # bus, car, train
+    if has_splits and others:
         raise DataError(
             f"{source.path} has a train folder, so {listing(others)} should be inside it, "
             "or be named val or test."

@@ -10,10 +10,11 @@ from treadle_tasks.data.columns import category_code, category_key
 from treadle_tasks.errors import DataError
 from treadle_tasks.readers.table import dates
 from treadle_tasks.readers.table.cells import Distinct, without_markers
-from treadle_tasks.readers.table.numbers import Numbers
+from treadle_tasks.readers.table.numbers import Numbers, count_numbers
 from treadle_tasks.readers.table.sheets import Cells, Sheet
 
 _NAMED_CATEGORIES = 1000
+_CELLS_TO_INFER_FROM = 20_000
 
 
 class Column:
@@ -35,14 +36,21 @@ class Column:
 
     def infer_kind(self) -> str:
         """What most cells are. The others are then errors, never a reason to change the kind."""
-        filled = sum(part.filled for part in self.numbers)
-        if 2 * sum(part.count() for part in self.numbers) >= filled:
+        if all(part.is_plain for part in self.numbers):
             return "number"
-        return "date" if 2 * dates.count_dates(self._distinct) >= filled else "category"
+        filled = without_markers(self._text()).drop_null()
+        if len(filled) > _CELLS_TO_INFER_FROM:
+            places = np.random.default_rng(0).integers(len(filled), size=_CELLS_TO_INFER_FROM)
+            filled = filled.take(places)
+        distinct = Distinct(filled)
+        if 2 * count_numbers(distinct) >= len(filled):
+            return "number"
+        return "date" if 2 * dates.count_dates(distinct) >= len(filled) else "category"
 
     def dates(self, order: str, fallback: str | None) -> tuple[Array, Json]:
         """The cells as dates, and what the manifest keeps of the column."""
-        seconds, settled = dates.read_dates(self._distinct, order, fallback, self.fault)
+        cells = without_markers(self._text())
+        seconds, settled = dates.read_dates(cells, order, fallback, self.fault)
         return seconds, {"order": settled}
 
     def categories(self) -> tuple[Array, Json]:
@@ -75,10 +83,6 @@ class Column:
                 return sheet.fault(self.key, index, problem)
             index -= len(sheet.rows)
         return self._sheets[-1].fault(self.key, index, problem)
-
-    @cached_property
-    def _distinct(self) -> Distinct:
-        return Distinct(without_markers(self._text()))
 
     def _text(self) -> Cells:
         parts = [sheet.columns[self.key].cast(pa.large_string()) for sheet in self._sheets]

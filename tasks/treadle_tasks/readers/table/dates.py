@@ -1,8 +1,10 @@
 """Dates as people write them. Whether 03/04 is in March is never guessed."""
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from treadle_tasks.data import Array
@@ -30,11 +32,19 @@ def count_dates(distinct: Distinct) -> int:
 
 
 def read_dates(
-    distinct: Distinct, order: str, fallback: str | None, fault: Fault
+    cells: Cells, order: str, fallback: str | None, fault: Fault
 ) -> tuple[Array, str | None]:
     """Seconds since 1970 in UTC, and the order of day and month if there was one to settle."""
+    for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
+        with contextlib.suppress(pa.ArrowInvalid):  # ISO throughout, as programs write dates
+            cells[:100].cast(kind)  # a cast that fails is slow
+            ticks = cells.cast(kind).cast(pa.int64()).fill_null(0).to_numpy()
+            is_filled = cells.is_valid().to_numpy(zero_copy_only=False)
+            return np.where(is_filled, ticks // 10**6 / 1000, np.nan), None
+
     import pandas
 
+    distinct = Distinct(cells)
     texts = distinct.texts
     year_last = matching(texts, _YEAR_LAST)
     is_date = year_last | matching(texts, f"{_YEAR_FIRST}|{_NAMED}|{_COMPACT}")

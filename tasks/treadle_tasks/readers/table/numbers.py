@@ -11,6 +11,7 @@ from treadle_tasks.data import Array
 from treadle_tasks.readers.table.cells import Distinct, is_text, matching, without_markers
 from treadle_tasks.readers.table.sheets import Cells, Sheet
 
+_LIMIT = 1e100
 _OTHER = {".": ",", ",": "."}
 _DECORATIONS = (
     (r"\s*\p{Sc}\s*|\s*%$|^'", ""),
@@ -35,13 +36,26 @@ class _Survey(NamedTuple):
     """For each decimal mark, which distinct texts are numbers under it."""
 
 
+def _survey(distinct: Distinct) -> _Survey:
+    bare = distinct.texts
+    if not matching(bare, r"-?[\d.,]+").all():
+        for pattern, replacement in _DECORATIONS:
+            bare = pc.replace_substring_regex(bare, pattern, replacement)
+    return _Survey(distinct, bare, {mark: matching(bare, _pattern(mark)) for mark in _OTHER})
+
+
+def count_numbers(distinct: Distinct) -> int:
+    """How many cells look like numbers."""
+    fits = _survey(distinct).fits
+    return int(distinct.counts[fits["."] | fits[","]].sum())
+
+
 class Numbers:
     """One file's cells of a column that may hold numbers."""
 
     def __init__(self, sheet: Sheet, key: str) -> None:
         self.sheet, self.key = sheet, key
         self._cells = without_markers(sheet.columns[key])
-        self.filled = len(self._cells) - self._cells.null_count
         try:
             self._cells[:100].cast(pa.float64(), safe=False)  # a cast that fails is slow
             self._plain = self._cells.cast(pa.float64(), safe=False)
@@ -53,18 +67,11 @@ class Numbers:
         """Whether every cell is a number as programs write them."""
         return self._plain is not None
 
-    def count(self) -> int:
-        """How many cells are numbers."""
-        if self.is_plain:
-            return int(self.filled)
-        distinct, _, fits = self._survey
-        return int(distinct.counts[fits["."] | fits[","]].sum())
-
     def marks(self) -> set[str]:
         """The decimal marks that some cell proves, as 1,5 does and 1,500 does not."""
         if not self._has_punctuation:
             return set()
-        fits = self._survey.fits
+        fits = self._surveyed.fits
         return {mark for mark, other in _OTHER.items() if (fits[mark] & ~fits[other]).any()}
 
     def values(self, context: set[str], *, doubt_dots: bool) -> Array:
@@ -73,8 +80,9 @@ class Numbers:
             values: Array = self._plain.to_numpy(zero_copy_only=False)
         else:
             values = self._parse(self._mark(context))
-        if len(infinite := np.flatnonzero(np.isinf(values))):
-            raise self.sheet.fault(self.key, infinite[0], "which is infinite. Correct or empty it.")
+        if len(huge := np.flatnonzero(np.abs(values) > _LIMIT)):
+            problem = f"which is infinite or past {_LIMIT:g}. Correct or empty it."
+            raise self.sheet.fault(self.key, huge[0], problem)
         return values
 
     @cached_property
@@ -83,16 +91,11 @@ class Numbers:
         return is_text(cells) and any(pc.any(pc.match_substring(cells, m)).as_py() for m in _OTHER)
 
     @cached_property
-    def _survey(self) -> _Survey:
-        distinct = Distinct(self._cells)
-        bare = distinct.texts
-        if not matching(bare, r"-?[\d.,]+").all():
-            for pattern, replacement in _DECORATIONS:
-                bare = pc.replace_substring_regex(bare, pattern, replacement)
-        return _Survey(distinct, bare, {mark: matching(bare, _pattern(mark)) for mark in _OTHER})
+    def _surveyed(self) -> _Survey:
+        return _survey(Distinct(self._cells))
 
     def _mark(self, context: set[str]) -> str:
-        distinct, bare, fits = self._survey
+        distinct, bare, fits = self._surveyed
         if (is_other := ~(fits["."] | fits[","])).any():
             raise self.sheet.fault(
                 self.key,
@@ -115,7 +118,7 @@ class Numbers:
         return "."
 
     def _parse(self, mark: str) -> Array:
-        distinct, bare, _ = self._survey
+        distinct, bare, _ = self._surveyed
         plain = pc.replace_substring(pc.replace_substring(bare, _OTHER[mark], ""), mark, ".")
         # An exponent, unlike a division, gives 12.3% the very bits of 0.123.
         in_percent = pc.and_(

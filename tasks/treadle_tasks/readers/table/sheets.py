@@ -18,6 +18,7 @@ from treadle_tasks.data import Array
 from treadle_tasks.data.columns import column_key
 from treadle_tasks.errors import DataError, listing, suggest
 from treadle_tasks.params import Data
+from treadle_tasks.readers.sources import Progress
 
 Cells = Any
 """An Arrow array. Text is trimmed, and a blank cell is null."""
@@ -147,7 +148,7 @@ def _parse(
 
     names = [str(position) for position in range(width)]
     try:
-        table = pyarrow.csv.read_csv(
+        reader = pyarrow.csv.open_csv(
             path,
             pyarrow.csv.ReadOptions(
                 use_threads=False,  # with threads, Arrow cannot number the rows
@@ -164,6 +165,12 @@ def _parse(
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
         )
+        blocks = []
+        progress = Progress(f"Reading {path.name}, in MiB", max(1, path.stat().st_size >> 20))
+        for block in reader:
+            blocks.append(block)
+            progress.advance(_BLOCK_BYTES >> 20)
+        table = pa.Table.from_batches(blocks, reader.schema)
     except pa.ArrowInvalid:
         if not ragged:
             raise
@@ -202,9 +209,9 @@ def _unquoted(name: str) -> str:
 
 
 def _sheet(
-    path: Path, header: Sequence[str], raw: Sequence[Cells], rows: Array, mark: str | None = None
+    path: Path, header: Sequence[str], raw: list[Cells], rows: Array, mark: str | None = None
 ) -> Sheet:
-    columns = [_tidy(cells) for cells in raw]
+    columns = [_tidy(raw.pop(0)) for _ in header]  # so that a large file is not held twice
     is_filled = np.zeros(len(rows), bool)
     for cells in columns:
         is_filled |= cells.is_valid().to_numpy(zero_copy_only=False)

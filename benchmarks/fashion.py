@@ -1,0 +1,120 @@
+"""The pipeline's own rows: time to 92% on Fashion-MNIST, and a cold `dvc repro` of a tiny job."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from ruamel.yaml import YAML
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.harness import OURS, Row, compare, seconds
+from benchmarks.lightning_stages import read
+from benchmarks.loop import PerSample, cnn_net
+from benchmarks.workloads import FASHION_MNIST, Job, adamw, fashion_mnist
+from treadle_tasks import layout, params, project
+from treadle_tasks.stages import runner
+
+GOAL = 0.92
+_PEER_EPOCHS = 15
+
+
+def rows(device: str) -> Iterator[Row]:
+    yield compare(
+        "Cold `dvc repro`, one epoch of the sample",
+        "s",
+        {OURS: partial(cold_repro, device), "Lightning": partial(cold_repro, device, peer=True)},
+        targets={"Lightning": 2},
+        rounds=3,
+    )
+    if FASHION_MNIST.is_dir():
+        yield time_to_goal(device)
+
+
+def cold_repro(device: str, *, peer: bool = False) -> float:
+    project.create(Path(), "", "images")
+    params.write_overrides(Path(), {"trainer.max_epochs": 1, "resources.accelerator": device})
+    if peer:
+        shutil.copy(Path(__file__).with_name("lightning_stages.py"), "stages.py")
+        pipeline = YAML().load(layout.PIPELINE)
+        for name, stage in pipeline["stages"].items():
+            stage["cmd"] = f"python stages.py {name} {device}"
+        YAML().dump(pipeline, layout.PIPELINE)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"env": os.environ | {"PATH": path}, "check": True, "capture_output": True}
+    return seconds(lambda: subprocess.run(["dvc", "repro"], **options))
+
+
+def time_to_goal(device: str) -> Row:
+    """Ours runs with five seeds. The peers take minutes, so each runs once."""
+    ours = {OURS: partial(our_recipe, device, count())}
+    row = compare("Time to 92% on Fashion-MNIST", "s", ours, warm_up=False)
+    peers = {
+        "Lightning, tuned (one run)": partial(constant_rate, device, tuned=True),
+        "Lightning, tutorial style (one run)": partial(constant_rate, device, tuned=False),
+    }
+    once = compare("", "s", peers, rounds=1, warm_up=False).samples
+    row.samples |= {name: figure * len(row.samples[OURS]) for name, figure in once.items()}
+    row.targets = dict(zip(peers, (3.5, 12), strict=True))
+    return row
+
+
+def our_recipe(device: str, seeds: Iterator[int]) -> float:
+    """The whole stage `fit`, with no augmentation, like the peers.
+
+    A one-cycle rate needs its length beforehand. A run that falls short of the goal is therefore
+    repeated with one more epoch, and both count.
+    """
+    project.create(Path(), "", "images", str(FASHION_MNIST))
+    plain = {"model.flip": False, "model.shift": 0, "resources.accelerator": device}
+    params.write_overrides(Path(), plain | {"trainer.seed": next(seeds)})
+    runner.run("prepare_data")
+    runner.run("setup")
+    total = 0.0
+    for epochs in range(2, _PEER_EPOCHS):
+        params.write_overrides(Path(), {"trainer.max_epochs": epochs})
+        total += seconds(partial(runner.run, "fit"), device)
+        runner.run("test")
+        if json.loads(layout.metrics_file("test").read_text())["accuracy"] >= GOAL:
+            return total
+    raise RuntimeError("The recipe did not reach the goal.")
+
+
+class StopAtGoal(lightning.Callback):
+    """Looks at the test set after each epoch, off the clock."""
+
+    def __init__(self) -> None:
+        images, self.labels = read(FASHION_MNIST, "t10k")
+        self.images, self.seconds = (images / 255 - 0.286) / 0.353, 0.0
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        start = time.perf_counter()
+        with torch.no_grad():
+            net = module.net.eval()
+            found = [net(part.to(module.device)).argmax(1).cpu() for part in self.images.split(250)]
+        net.train()
+        trainer.should_stop = bool((torch.cat(found) == self.labels).float().mean() >= GOAL)
+        self.seconds += time.perf_counter() - start
+
+
+def constant_rate(device: str, *, tuned: bool) -> float:
+    """Two convolutions and a dense layer at a constant 1e-3, on Lightning."""
+    layout_in_memory = torch.channels_last if tuned else torch.contiguous_format
+    job = Job(lambda: cnn_net().to(memory_format=layout_in_memory), adamw, device, logged=1)
+    samples = TensorDataset(*fashion_mnist()) if tuned else PerSample(60_000)
+    module, goal = job.module(lightning, **({"fused": True} if tuned else {})), StopAtGoal()
+    precision = "bf16-mixed" if tuned else "32-true"
+    trainer = job.trainer(lightning, max_epochs=_PEER_EPOCHS, precision=precision, callbacks=[goal])
+    elapsed = seconds(lambda: trainer.fit(module, DataLoader(samples, 128, shuffle=True)), device)
+    if not trainer.should_stop:
+        raise RuntimeError("The peer did not reach the goal.")
+    return elapsed - goal.seconds
