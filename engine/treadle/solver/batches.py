@@ -118,6 +118,8 @@ class ProblemBatches(BatchSource):
         if self._shuffle:
             generator = torch.Generator().manual_seed(plan.order_seed)
             orders = [rows[torch.randperm(len(rows), generator=generator)] for rows in orders]
+        elif ranks > 1:
+            orders = [_in_runs(rows, self.batch_size, ranks) for rows in orders]
         # A rank that has no row of a short condition borrows one, which its scale leaves uncounted.
         own = [rows[rank % len(rows) :: ranks] for rows in orders]
         streams = [self._repeating(*each, plan) for each in zip(self._samples, own, strict=True)]
@@ -160,6 +162,16 @@ class ProblemBatches(BatchSource):
                 if cycle := math.ceil(len(own := rows[rank::ranks]) / size):
                     counts[position] += samples.target_rows(own[step % cycle * size :][:size])
         return counts
+
+
+def _in_runs(rows: Tensor, batch_size: int, ranks: int) -> Tensor:
+    """`rows` arranged so that each rank's batch is a run of them, the next rank's the next run.
+
+    The engine joins predictions batch by batch, and so gets them in the order of `rows`.
+    """
+    position = torch.arange(len(rows))
+    turn = position // (batch_size * ranks) * ranks + position % ranks
+    return torch.empty_like(rows).index_copy_(0, turn.argsort(stable=True), rows)
 
 
 def _copied(batch: Any) -> Any:

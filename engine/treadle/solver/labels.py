@@ -158,11 +158,8 @@ class LabelTensor(Tensor):
         name = getattr(func, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-            if not args or not isinstance(result, Tensor):
-                return result
-            if result is args[0]:
-                if isinstance(result, LabelTensor) and _loses_labels(name, args):
-                    result._labels = None
+            _drop_outdated_labels(name, args, kwargs.get("out"))
+            if not args or not isinstance(result, Tensor) or result is args[0]:
                 return result
             return _label_if_valid(result, _labels_after(name, args, kwargs))
 
@@ -202,11 +199,15 @@ def _label_if_valid(tensor: Tensor, labels: Sequence[str] | None) -> Tensor:
     return LabelTensor(tensor, labels)
 
 
-def _loses_labels(name: str, args: tuple[Any, ...]) -> bool:
-    """Whether the in-place operation `name` has put other columns under the labels."""
-    if name == "copy_" and len(args) > 1:
-        return labels_of(args[1]) not in (None, labels_of(args[0]))
-    return name in _REARRANGEMENTS
+def _drop_outdated_labels(name: str, args: tuple[Any, ...], out: object) -> None:
+    """Unlabel a tensor into which the operation `name` may have put other columns."""
+    if isinstance(out, LabelTensor):
+        out._labels = None
+    is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    if is_in_place and args and (own := labels_of(args[0])):
+        others = filter(None, map(labels_of, args[1:]))
+        if name in _REARRANGEMENTS or any(o != own and set(o) == set(own) for o in others):
+            args[0]._labels = None
 
 
 def _labels_after(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str] | None:

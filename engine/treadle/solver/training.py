@@ -81,28 +81,33 @@ class Training:
         self, solver: Any, variables: Variables, samples: Mapping[str, Samples], joint: bool
     ) -> InTurn:
         members, trainer, device = solver.members, solver.trainer, solver.device
+        say = logger.info if trainer.is_global_zero else logger.debug
+        for member in members:
+            # As the engine does for a whole module: it was left so by predicting, not frozen.
+            if not any(layer.training for layer in member.modules()):
+                member.train()
         in_turn = InTurn(members, variables)
         batch = in_turn.widened(next(iter(samples.values())).example(device)[0])
         _materialise(members, in_turn, batch)
         if len(members) == 1:
             return in_turn
         if self._stack is False:
-            logger.info(f"The {len(members)} members run in turn, because stack=False.")
+            say(f"The {len(members)} members run in turn, because stack=False.")
             return in_turn
         cast = partial(under_autocast, precision=trainer.precision, device=device)
         always = bool(self._stack or trainer.compile or device.type != "cpu")
         try:
-            if trainer.strategy.sharded:
-                raise Unstackable("their parameters are divided among the ranks")
+            if solver._run.ranks_are_coupled:
+                raise Unstackable("their layers communicate with other ranks")
             example = Example(batch, variables.relabel, cast)
-            return Stacked(members, variables, example, joint=joint, always=always)
+            return Stacked(members, variables, example, say, joint=joint, always=always)
         except Unstackable as reason:
             if self._stack:
                 raise ConfigurationError(
                     f"stack=True cannot be honoured, because {reason}. Leave it out to run the "
                     "members in turn."
                 ) from None
-            logger.info(f"The {len(members)} members run in turn, because {reason}.")
+            say(f"The {len(members)} members run in turn, because {reason}.")
             return in_turn
 
     def stop(self) -> None:

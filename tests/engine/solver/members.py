@@ -62,7 +62,7 @@ class TypeBranch(ShapeBranch):
     """A symbolic trace takes the wrong branch here, without an error."""
 
     def forward(self, x):
-        return self.layer(x) * (2 if isinstance(x, torch.Tensor) else 1)
+        return self.layer(x) * (1.002 if isinstance(x, torch.Tensor) else 1)
 
 
 class PartlyWithoutGradients(nn.Module):
@@ -91,7 +91,9 @@ class ValueBranch(ShapeBranch):
 
 
 class Counting(ShapeBranch):
-    calls = 0
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
 
     def forward(self, x):
         self.calls += self.training

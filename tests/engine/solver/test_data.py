@@ -1,5 +1,6 @@
 """Problems, splits and batches."""
 
+import itertools
 import subprocess
 import sys
 
@@ -121,6 +122,15 @@ def test_a_pass_can_start_anywhere_and_its_means_are_exact(batch_size, ranks):
                 totals[name] += float(x.mean() * scale) * len(batch.lead)
     for name, x in columns.items():
         assert totals[name] / weight == pytest.approx(float(x.mean()), rel=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 12])
+@pytest.mark.parametrize("batch_size", [None, 1, 3])
+def test_the_ranks_batches_in_turn_are_in_the_data_order(batch_size, ranks):
+    loader = numbered(11).batches(batch_size)
+    passes = [loader.open(Pass(shard=Shard(rank, ranks))) for rank in range(ranks)]
+    batches = filter(None, itertools.chain(*itertools.zip_longest(*passes)))
+    assert torch.cat([x for x, _ in batches]).flatten().tolist() == list(range(11))
 
 
 def test_memory_mapped_data_is_never_copied_whole(tmp_path):

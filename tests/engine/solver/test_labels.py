@@ -1,5 +1,6 @@
 import copy
 import io
+import operator
 import pickle
 
 import pytest
@@ -89,6 +90,9 @@ def test_labels_are_kept(operation):
         lambda x: torch.stack([x, x, x], 2),
         lambda x: x.sort(descending=True).values,
         lambda x: x.clone().copy_(x["c", "b", "a"]),
+        lambda x: operator.iadd(x, x["c", "b", "a"]),
+        lambda x: operator.setitem(x, slice(None), x["c", "b", "a"]) or x,
+        lambda x: torch.neg(x.tensor, out=x),
     ],
 )
 def test_labels_are_never_wrong(operation):

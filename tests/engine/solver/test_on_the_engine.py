@@ -193,12 +193,19 @@ def test_nothing_outlives_its_last_reference():
         gc.enable()
 
 
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.soak)])
-def test_two_ranks_equal_one(strategy):
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        {"strategy": "ddp"},
+        pytest.param({"strategy": "fsdp"}, marks=pytest.mark.soak),
+        pytest.param({"sync_batchnorm": True}, marks=pytest.mark.soak),
+    ],
+)
+def test_two_ranks_equal_one(ranks):
     data = {"long": table(30), "short": table(6)}
-    members = [FeedForward(4, 2, 5) for _ in range(3)]
+    members = networks() if "sync_batchnorm" in ranks else [FeedForward(4, 2) for _ in range(3)]
     results = []
-    for options in ({}, {"devices": 2, "strategy": strategy}):
+    for options in ({}, {"devices": 2, **ranks}):
         solver = DeepEnsembleSupervisedSolver(
             problem_of(**data), copy.deepcopy(members), None, STEP
         )

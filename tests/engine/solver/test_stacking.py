@@ -4,12 +4,14 @@ import copy
 import io
 import random
 import types
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD
 from torch_geometric.data import Batch
+from torch_geometric.nn import GCNConv
 
 from tests.engine.solver import members as zoo
 from tests.engine.solver.helpers import (
@@ -23,6 +25,7 @@ from tests.engine.solver.helpers import (
 from treadle import Callback
 from treadle.errors import ConfigurationError
 from treadle.solver import FeedForward, LabelTensor, TorchOptimizer
+from treadle.solver.stacking import kernels
 
 STEP = TorchOptimizer(SGD, lr=0.05, momentum=0.5, weight_decay=0.1)
 
@@ -251,8 +254,8 @@ def test_large_batches_run_in_turn_and_agree(caplog):
 
 
 def test_stack_true_fails_with_the_reason():
-    with pytest.raises(ConfigurationError, match="changes their own"):
-        fit(*table(), [zoo.Counting(), zoo.Counting()], stack=True)
+    with pytest.raises(ConfigurationError, match="changes its input"):
+        fit(*table(), [zoo.ChangingItsInput(), zoo.ChangingItsInput()], stack=True)
 
 
 class ByName(zoo.ShapeBranch):
@@ -341,4 +344,66 @@ def test_a_failed_fit_leaves_the_members_usable():
         fit(x, y, members, {"callbacks": [Fail()]}, optimizers=recipe)
     assert members[0].bias.untyped_storage().nbytes() == 2 * 4
     fit(x, y, members, optimizers=recipe)
+    assert_same_weights(members, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_keeps_the_mean(dtype):
+    dropped = kernels.dropout(torch.ones(200_000, dtype=dtype), 0.2)
+    assert dropped.dtype == dtype
+    assert dropped.unique().tolist() == [0, 1.25]
+    assert dropped.float().mean().item() == pytest.approx(1, abs=0.01)
+
+
+class WeightedEdges(zoo.NodeNetwork):
+    def forward(self, graphs):
+        weights = graphs.edge_attr.sum(1) + 0.5
+        return self.head(self.convolution(self.embed(graphs.x), graphs.edge_index, weights))
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
+@pytest.mark.parametrize("nodes", [10, 200])
+@pytest.mark.parametrize("options", [{}, {"improved": True, "bias": False}, {"normalize": False}])
+@pytest.mark.parametrize("network", [zoo.NodeNetwork, WeightedEdges])
+def test_graph_convolutions_of_any_size(network, options, nodes, precision, caplog):
+    graphs, y = point_clouds([nodes] * 2), torch.randn(2, nodes, 1)
+    graphs[0].edge_index[:, 1] = graphs[0].edge_index[:, 2]  # An edge that is there twice.
+    members = [network(5, partial(GCNConv, **options), dense=False) for _ in range(2)]
+    batches = [(Batch.from_data_list(graphs), y.flatten(0, 1))]
+    expected = [alone(member, batches, optimizer=SGD, **STEP.kwargs)[0] for member in members]
+    fit(graphs, y, members, {"precision": precision}, optimizers=STEP)
+    assert zoo.BATCHED in caplog.text
+    assert "in turn" not in caplog.text
+    assert_same_weights(members, expected, 2e-5 if precision == "32" else 0.02)
+
+
+TOTAL = torch.zeros(())
+
+
+class CountsOnItsClass(zoo.ShapeBranch):
+    calls = 0
+
+    def forward(self, x):
+        type(self).calls += 1
+        return self.layer(x)
+
+
+class AddsToAGlobal(zoo.ShapeBranch):
+    def forward(self, x):
+        TOTAL.add_(1)
+        return self.layer(x)
+
+
+def test_members_that_count_outside_themselves_run_in_turn(caplog):
+    fit(*table(), [CountsOnItsClass(), CountsOnItsClass()])
+    fit(*table(), [AddsToAGlobal(), AddsToAGlobal()])
+    assert CountsOnItsClass.calls == 4
+    assert "stacked" not in caplog.text
+
+
+def test_members_left_in_eval_mode_are_trained_in_train_mode():
+    x, y = table()
+    members = [zoo.layers(nn.BatchNorm1d(8)) for _ in range(2)]
+    expected = [alone(member, [(x, y)])[0] for member in members]
+    fit(x, y, [member.eval() for member in members])
     assert_same_weights(members, expected)

@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import has_torch_function
+
+_MOST_NODES_FOR_A_DENSE_MATRIX = 256
 
 
 def for_each_member(shared: Tensor, stack: Tensor) -> Tensor:
@@ -79,7 +82,7 @@ def from_channels(x: Tensor, stack: Tensor) -> Tensor:
 
 
 def _joined(stack: Tensor | None) -> Tensor | None:
-    return None if stack is None else stack.view(-1, *stack.shape[2:])
+    return None if stack is None else stack.flatten(0, 1)
 
 
 def batch_norm(
@@ -89,13 +92,15 @@ def batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    in_columns: bool,
 ) -> Tensor:
     """`state` is the running mean and variance, the weight and the bias."""
     if training and batches_seen is not None:
         batches_seen.add_(1)
     mean, variance, weight, bias = [_joined(stack) for stack in state]
-    channels = F.batch_norm(to_channels(x), mean, variance, weight, bias, training, momentum, eps)
-    return from_channels(channels, x)
+    channels = x.reshape(1, -1, x.shape[2]) if in_columns else to_channels(x)
+    normal = F.batch_norm(channels, mean, variance, weight, bias, training, momentum, eps)
+    return normal.view(x.shape) if in_columns else from_channels(normal, x)
 
 
 def group_norm(
@@ -129,14 +134,46 @@ def reshape(x: Tensor, *shape: Any) -> Tensor:
     return x.reshape(x.shape[0], *(shape[0] if isinstance(shape[0], Sequence) else shape))
 
 
-def to_node_rows(columns: Tensor) -> Tensor:
-    """Columns as (nodes, members × features), for layers that treat all features alike."""
-    return columns.flatten(0, 1).T.contiguous()
+def dropout(x: Tensor, p: float) -> Tensor:
+    # On a CPU, uniform numbers are drawn about three times as fast as torch's Bernoulli ones.
+    if not x.is_cpu or torch.compiler.is_compiling() or has_torch_function((x,)):
+        return F.dropout(x, p)
+    return x * torch.rand_like(x, dtype=torch.float32).ge_(p).mul_(1 / (1 - p)).to(x.dtype)
 
 
-def from_node_rows(x: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
-    columns = (x if bias is None else x + bias.view(-1)).T
-    return torch.unflatten(columns, 0, (stack.shape[0], -1))
+def sum_over_edges(columns: Tensor, edges: Tensor, weights: Tensor | None) -> Tensor:
+    """For each node, the weighted sum of the columns of the sources of its edges."""
+    nodes, (sources, targets) = columns.shape[2], edges
+    weights = columns.new_ones(edges.shape[1]) if weights is None else weights.view(-1)
+    if nodes <= _MOST_NODES_FOR_A_DENSE_MATRIX:
+        matrix = weights.new_zeros(nodes, nodes).index_put_((sources, targets), weights, True)
+        return columns @ matrix.to(columns.dtype)
+    rows = columns.flatten(0, 1).T.contiguous()
+    is_plain = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+    if rows.is_cpu and is_plain and rows.dtype == weights.dtype:
+        # Unlike gathering and scattering, this makes no tensor with a row for each edge.
+        size = nodes, nodes
+        matrix = torch.sparse_coo_tensor(edges.flip(0), weights, size, check_invariants=True)
+        sums = torch.sparse.mm(matrix, rows)
+    else:
+        messages = rows.index_select(0, sources) * weights[:, None]
+        sums = messages.new_zeros(rows.shape).index_add_(0, targets, messages)
+    return torch.unflatten(sums.T, 0, columns.shape[:2])
+
+
+def graph_convolution(
+    normalise: Callable[..., Any] | None,
+    columns: Tensor,
+    bias: Tensor | None,
+    edge_index: Tensor,
+    edge_weight: Tensor | None = None,
+) -> Tensor:
+    """What `GCNConv` does after its linear map. The edges are normalised once for all members."""
+    if normalise is not None:
+        dtype = torch.promote_types(columns.dtype, torch.float32)
+        edge_index, edge_weight = normalise(edge_index, edge_weight, columns.shape[2], dtype=dtype)
+    sums = sum_over_edges(columns, edge_index, edge_weight)
+    return sums if bias is None else sums + bias.unsqueeze(2)
 
 
 def dense_batch(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.solver.labels import LabelTensor
 from treadle.solver.stacking import rules, tracing
+from treadle.solver.stacking.kernels import graph_convolution
 from treadle.solver.stacking.likeness import difference
 from treadle.solver.stacking.mapped import Mapped
 from treadle.solver.stacking.program import Program
@@ -44,6 +45,12 @@ class StackedForward:
     method: str
     #: The most values that one layer of one member gives per row of input, or per node.
     width: float
+
+    @property
+    def sums_over_edges(self) -> bool:
+        """Whether it has graph convolutions, which then need no tensor with a row per edge."""
+        graph = getattr(getattr(self.run, "__self__", None), "graph", None)
+        return graph is not None and any(n.target is graph_convolution for n in graph.nodes)
 
 
 @dataclass
@@ -86,9 +93,8 @@ def summary(error: Exception) -> str:
 
 @contextmanager
 def _without_a_trace(device: torch.device) -> Iterator[None]:
-    devices = [] if device.type == "cpu" else [device]
     with (
-        torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
+        tracing.forked_random_state(device),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
@@ -183,7 +189,9 @@ class _Trial:
 
     def _program(self, functional: bool) -> Forward:
         example = self._example
-        trace = tracing.trace(copy.deepcopy(self._member), example.relabel(example.fresh()))
+        trace = tracing.trace(
+            self._disturbed(self._member), lambda: example.relabel(example.fresh())
+        )
         forward: Forward = Program(trace, functional).write(rules.find_rule).forward
         return forward
 

@@ -150,6 +150,7 @@ class _Reader:
             if (
                 action in ("STORE_GLOBAL", "DELETE_GLOBAL")
                 or (action == "STORE_DEREF" and name in code.co_freevars)
+                or (action == "STORE_ATTR" and any(self._class_attributes({name})))
                 or (action == "IMPORT_NAME" and not _is_trusted(name))
                 or (action == "LOAD_GLOBAL" and name in _IMPURE_BUILTINS)
                 or (action in ("LOAD_ATTR", "LOAD_METHOD") and name == "random")

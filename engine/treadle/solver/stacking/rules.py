@@ -6,6 +6,7 @@ subclass may compute something else.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
+from treadle.solver.graphs import graph_library
 from treadle.solver.stacking import kernels
 from treadle.solver.stacking.program import Program, Rule, Value, without
 
@@ -67,7 +69,7 @@ def _on_first(program: Program, node: fx.Node, first: fx.Node) -> fx.Node:
 @_rule(
     layers="""Identity ReLU ReLU6 LeakyReLU ELU SELU CELU GELU SiLU Mish Tanh Sigmoid Softplus
     Softsign Softshrink Hardtanh Hardswish Hardsigmoid Hardshrink LogSigmoid Tanhshrink Threshold
-    Dropout AlphaDropout""",
+    AlphaDropout""",
     operations="""relu relu_ relu6 leaky_relu elu selu celu gelu silu mish tanh sigmoid softplus
     softsign hardtanh hardswish hardsigmoid log_sigmoid dropout alpha_dropout sin cos tan sinh cosh
     atan asinh erf exp expm1 log log1p sqrt rsqrt square abs neg sign reciprocal clamp clip
@@ -80,6 +82,17 @@ def _elementwise(program: Program, node: fx.Node) -> Value | None:
     value = program.value(node.args[0])
     first = value.node if value.stacked else program.stacked(node.args[0])
     return Value(_on_first(program, node, first), columns_of=value.columns_of)
+
+
+@_rule(layers="Dropout")
+def _dropout(program: Program, node: fx.Node) -> Value | None:
+    layer, value = program.layer(node), program.value(node.args[0])
+    if layer.inplace or layer.p == 1:
+        return _elementwise(program, node)
+    if not layer.training or not layer.p:
+        return value
+    x = value.node if value.stacked else program.stacked(node.args[0])
+    return Value(program.call(kernels.dropout, x, layer.p), columns_of=value.columns_of)
 
 
 @_rule(operations="add sub mul div truediv pow maximum minimum where gt ge lt le addcmul")
@@ -139,16 +152,19 @@ def _batch_norm(program: Program, node: fx.Node) -> Value | None:
     if has_averages and (layer.momentum is None or not layer.track_running_stats):
         return None
     averages = [program.stack(layer.running_mean), program.stack(layer.running_var)]
+    in_columns = _ndim(program, node) == 2
+    x = program.columns(node.args[0]) if in_columns else Value(program.stacked(node.args[0]))
     result = program.call(
         kernels.batch_norm,
-        program.stacked(node.args[0]),
+        x.node,
         averages + _affine(program, layer),
         program.stack(layer.num_batches_tracked),
         layer.training or not has_averages,
         layer.momentum or 0.0,
         layer.eps,
+        in_columns,
     )
-    return Value(result)
+    return Value(result, columns_of=x.columns_of)
 
 
 @_rule(layers="GroupNorm")
@@ -308,18 +324,19 @@ def _graph_convolution(program: Program, node: fx.Node) -> Value | None:
     layer = program.layer(node)
     if not _only_first_is_stacked(program, node) or _ndim(program, node) != 2:
         return None
-    if layer.aggr not in ("add", "sum", "mean") or layer.decomposed_layers != 1:
+    edges = program.example(node.args[1] if len(node.args) > 1 else node.kwargs["edge_index"])
+    is_edge_list = type(edges) is Tensor and edges.layout == torch.strided
+    if not is_edge_list or layer.aggr not in ("add", "sum") or layer.flow != "source_to_target":
         return None
-    # After its linear map the layer treats all features alike, so members can be more features.
-    mapped = _apply_linear(program, layer.lin, program.columns(node.args[0]))
-    mixed = program.call_layer(
-        without(layer, lin=nn.Identity(), bias=None),
-        program.call(kernels.to_node_rows, mapped.node),
-        *program.given(node.args[1:]),
-        **program.given(node.kwargs),
-    )
-    columns = program.call(kernels.from_node_rows, mixed, mapped.node, program.stack(layer.bias))
-    return Value(columns, columns_of=mapped.columns_of)
+    normalise = None
+    if layer.normalize:
+        options = {"improved": layer.improved, "add_self_loops": layer.add_self_loops}
+        gcn_norm = graph_library("torch_geometric.nn.conv.gcn_conv").gcn_norm
+        normalise = program.constant(functools.partial(gcn_norm, **options))
+    x = _apply_linear(program, layer.lin, program.columns(node.args[0]))
+    arguments = normalise, x.node, program.stack(layer.bias), *program.given(node.args[1:])
+    result = program.call(kernels.graph_convolution, *arguments, **program.given(node.kwargs))
+    return Value(result, columns_of=x.columns_of)
 
 
 @_rule(operations="graph.to_dense_batch")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import ConfigurationError
-from treadle.messages import logger
 from treadle.solver.graphs import is_graph
 from treadle.solver.stacking.likeness import require_alike
 from treadle.solver.stacking.proof import Example, StackedForward, prove, rows_of, summary
@@ -105,12 +104,14 @@ class Stacked(InTurn):
         members: Sequence[nn.Module],
         variables: Variables,
         example: Example,
+        say: Callable[[str], None],
         *,
         joint: bool,
         always: bool,
     ) -> None:
         super().__init__(members, variables)
         self._example = example
+        self._say = say
         self._always = always
         sizes = [parameter.numel() for parameter in members[0].parameters()]
         self._weight_count = sum(sizes)
@@ -125,16 +126,17 @@ class Stacked(InTurn):
     def _prove(self) -> _Plan:
         try:
             require_alike(self._members)
-            readings = require_pure(self._members[0])
+            watch = Watch(self._members, require_pure(self._members[0]))
             forward = prove(self._members, self._example)
-            watch = Watch(self._members, readings)
+            if watch.changed():
+                raise Unstackable("their forward changes something outside them")
         except Unstackable:
             raise
         except Exception as error:  # Members can hold anything. What is not proven runs in turn.
             raise Unstackable(f"examining them failed: {summary(error)}") from None
-        # Graphs gain for longer, because the work on their edges is done once for all members.
-        largest = _LARGEST_ACTIVATION * (4 if is_graph(self._example.batch) else 1)
-        largest = min(largest, _LARGEST_STACK // len(self._members))
+        largest = min(_LARGEST_ACTIVATION, _LARGEST_STACK // len(self._members))
+        if is_graph(self._example.batch):  # The work on the edges is done once for all members.
+            largest *= 64 if forward.sums_over_edges else 4
         most_rows = float("inf") if self._always else largest / max(1.0, forward.width)
         return _Plan(forward, watch, most_rows)
 
@@ -161,7 +163,7 @@ class Stacked(InTurn):
     def _give_up(self, mode: bool, reason: str) -> None:
         self._plans[mode] = _Plan()
         stage = "training" if mode else "evaluation"
-        logger.info(f"From now on the members run in turn for {stage}, because {reason}.")
+        self._say(f"From now on the members run in turn for {stage}, because {reason}.")
 
     def _announce(self, plan: _Plan, stacked: bool) -> None:
         assert plan.forward is not None
@@ -169,9 +171,9 @@ class Stacked(InTurn):
         count = len(self._members)
         if stacked:
             optimizers = "one optimizer" if self.stacks.joint else "an optimizer each"
-            logger.info(f"The {count} members run stacked ({plan.forward.method}, {optimizers}).")
+            self._say(f"The {count} members run stacked ({plan.forward.method}, {optimizers}).")
         else:
-            logger.info(f"The {count} members run in turn, which is faster for batches this large.")
+            self._say(f"The {count} members run in turn, which is faster for batches this large.")
 
     def __call__(self, batch: Any) -> Tensor:
         mode = self._members[0].training

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,15 +31,26 @@ def random_state(device: torch.device) -> Tensor:
     return torch.cat(states)
 
 
-def trace(member: nn.Module, example: Any) -> Trace:
+def forked_random_state(device: torch.device) -> AbstractContextManager[None]:
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
+def trace(member: nn.Module, example: Callable[[], Any]) -> Trace:
     device = next(member.parameters()).device
     root = nn.Sequential(member)  # So that a member that is a single layer is traced as one.
     before = random_state(device)
     graph = _Tracer(device).trace(root)
     if not torch.equal(before, random_state(device)):
         raise Unstackable("a random draw would become a constant")
+    with forked_random_state(device):
+        expected = root(example())
     recorder = _Recorder(root, graph, device)
-    recorder.run(example)
+    # Tracing can take a wrong branch, as on `isinstance`. A true graph repeats the same operations.
+    found, margin = recorder.run(example()), 0.0 if device.type == "cpu" else 1e-5
+    if not torch.allclose(found, expected, rtol=margin, atol=margin):
+        raise Unstackable("the trace differs from the member")
     return Trace(root, graph, recorder.env, recorder.random)
 
 
