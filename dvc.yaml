@@ -7,7 +7,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/layout.py
-      - tasks/treadle_tasks/params.py
+      - tasks/treadle_tasks/params
       - tasks/treadle_tasks/readers
       - tasks/treadle_tasks/stages/prepare_data.py
       - tasks/treadle_tasks/stages/runner.py
@@ -23,7 +23,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/layout.py
-      - tasks/treadle_tasks/params.py
+      - tasks/treadle_tasks/params
       - tasks/treadle_tasks/splitting
       - tasks/treadle_tasks/stages/runner.py
       - tasks/treadle_tasks/stages/setup.py
@@ -40,7 +40,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/layout.py
-      - tasks/treadle_tasks/params.py
+      - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
       - tasks/treadle_tasks/stages/fit.py
       - tasks/treadle_tasks/stages/resume.py
@@ -64,7 +64,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/layout.py
-      - tasks/treadle_tasks/params.py
+      - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
       - tasks/treadle_tasks/reports
       - tasks/treadle_tasks/scoring.py
@@ -85,7 +85,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/layout.py
-      - tasks/treadle_tasks/params.py
+      - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
       - tasks/treadle_tasks/reports
       - tasks/treadle_tasks/scoring.py
