@@ -9,7 +9,7 @@ from treadle_tasks.data.columns import column_key
 from treadle_tasks.errors import DataError, listing, suggest
 from treadle_tasks.params import Data
 from treadle_tasks.readers.sources import Progress, Source, finish, roles_of_files
-from treadle_tasks.readers.table import sheets
+from treadle_tasks.readers.table import files
 from treadle_tasks.readers.table.columns import Column
 from treadle_tasks.readers.table.numbers import read_numbers
 from treadle_tasks.readers.table.sheets import Sheet
@@ -102,12 +102,12 @@ class _Table:
     def __init__(self, path: Path, wanted: dict[str, str], options: Data) -> None:
         source = Source(path)
         is_text_file = path.is_file() and path.suffix.lower() in ("", ".txt", ".dat", ".data")
-        self._files = source.names if is_text_file else source.select(sheets.ENDINGS, "tables")
+        self._files = source.names if is_text_file else source.select(files.ENDINGS, "tables")
         self._decimal = options.decimal
         progress = Progress("Reading files", len(self._files))
         self.sheets: list[Sheet] = []
         for name in self._files:
-            self.sheets.append(sheets.read(source.root / name, wanted, options))
+            self.sheets.append(files.read(source.root / name, wanted, options))
             progress.advance()
         self.require(wanted, None)
         self.size = sum(len(sheet.rows) for sheet in self.sheets)
