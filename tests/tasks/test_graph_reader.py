@@ -1,9 +1,13 @@
 import numpy as np
+import pandas as pd
 import pytest
 
+from tests.tasks.projects import create, run_stages
+from treadle_tasks import layout
 from treadle_tasks.errors import DataError
 from treadle_tasks.params import Data
 from treadle_tasks.readers import graphs
+from treadle_tasks.usage.prediction import predict
 
 LINE = np.array([[0.0], [1.0], [3.0], [7.0]])
 
@@ -21,6 +25,16 @@ def test_single_and_stacked_clouds_of_different_sizes(tmp_path):
     assert prepared.manifest["classes"] == ["1", "5"]
     assert prepared["targets"][prepared.items(np.array([2, 0]))].tolist() == [0, 1, 1, 0, 0, 0, 0]
     assert [prepared.origin(at) for at in (1, 2)] == ["a.npz, row 2", "b.npz"]
+
+
+def test_clouds_with_classes_and_no_features_train_and_predict(tmp_path):
+    (tmp_path / "in").mkdir()
+    pos = np.random.default_rng(0).random((60, 20, 3))
+    np.savez(tmp_path / "in/clouds.npz", pos=pos, y=3 * (pos[..., 0] > 0.5))
+    run_stages(create(tmp_path, "graphs", tmp_path / "in", overrides={"trainer.max_epochs": 4}))
+    predict(tmp_path / layout.MODEL, str(tmp_path / "in"), str(tmp_path / "out.csv"))
+    found = pd.read_csv(tmp_path / "out.csv").prediction
+    assert (found == 3 * (pos[..., 0].ravel() > 0.5)).mean() > 0.9
 
 
 @pytest.mark.parametrize(

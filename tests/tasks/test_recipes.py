@@ -258,6 +258,22 @@ def test_a_torchvision_backbone_starts_from_a_file_of_weights(photos, tmp_path):
             run_stages(root, "fit")
 
 
+def test_later_formats_and_damaged_files_are_refused_clearly(classes, tmp_path):
+    root = copy(classes, tmp_path)
+    saved = torch.load(root / layout.MODEL)
+    saved["treadle_model"] |= {"format": 2, "version": "9.0"}
+    torch.save(saved, root / layout.MODEL)
+    with pytest.raises(TreadleError, match=r"written by Treadle 9\.0"):
+        run_stages(root, "test")
+    inputs, manifest = (root / layout.PREPARED / name for name in ("inputs.npy", "manifest.json"))
+    inputs.write_bytes(inputs.read_bytes()[:-8])
+    with pytest.raises(TreadleError, match=r"inputs\.npy is truncated"):
+        run_stages(root, "setup")
+    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(TreadleError, match="later Treadle"):
+        run_stages(root, "setup")
+
+
 def test_patience_ends_a_fit_early(classes, tmp_path):
     root = copy(classes, tmp_path)
     constant = {"optimizer.schedule": "constant", "optimizer.name": "sgd", "optimizer.lr": 0.1}

@@ -154,6 +154,7 @@ def test_another_encoding_is_a_setting(read):
         (CLEAN.replace("district", "AREA"), "two columns named"),
         (CLEAN.replace("district", ""), "column 2 has values but no name"),
         ("a,price\n1,yes\n2,yes\n", "always 'yes'"),
+        ("a,price\n" + "".join(f"{n},1\nunknown,2\nunknown,3\n" for n in range(20)), "row 3: "),
         ("a,price\n", "no rows"),
         ("\n", "is empty"),
         ({"1.csv": CLEAN, "2.csv": "price,area\n1,2\n"}, "2.csv has no column 'sold on'"),

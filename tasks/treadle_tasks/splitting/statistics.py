@@ -64,6 +64,10 @@ def _encoding(prepared: Prepared, column: Json, train: Array) -> Json:
     encoding["has_missing"] = len(cells) < len(train)
     if column["kind"] == "category":
         common = sorted(_common_categories(column, cells))  # in an order that a warm start keeps
+        if not common:
+            print(
+                f"The column {column['name']!r} has no value twice, so nothing is learnt from it."
+            )
         return encoding | {"categories": {name: column["categories"][name] for name in common}}
     if not len(cells):
         cells = np.zeros(1)

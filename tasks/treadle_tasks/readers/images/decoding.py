@@ -28,12 +28,12 @@ def shape_of(image: Image.Image) -> Shape:
     return image.height, image.width, 1 if is_grey else 3
 
 
-def read_shapes(paths: list[Path]) -> set[Shape]:
-    """The shapes among some files. It also refuses oversized ones before any is decoded."""
-    shapes = set()
+def read_shapes(paths: list[Path]) -> list[Shape]:
+    """The shapes of some files. It also refuses oversized ones before any is decoded."""
+    shapes = []
     for path in paths:
         with _opened(path, path) as image:
-            shapes.add(shape_of(image))
+            shapes.append(shape_of(image))
     return shapes
 
 

@@ -17,7 +17,7 @@ from treadle_tasks.data.images import Shape
 from treadle_tasks.errors import DataError, listing
 from treadle_tasks.readers.images import decoding
 from treadle_tasks.readers.images.collection import CHUNK, Collection
-from treadle_tasks.readers.sources import Source, role_of_word
+from treadle_tasks.readers.sources import Progress, Source, role_of_word
 
 T = TypeVar("T")
 
@@ -44,7 +44,11 @@ def collect(source: Source, *, labelled: bool) -> Collection:
         classes, arrays["targets"], arrays["role"] = _labels(source, names)
 
     def shapes() -> set[Shape]:
-        return set().union(*_in_parallel(decoding.read_shapes, paths))
+        found, progress = set(), Progress("Checking images", len(paths))
+        for chunk in _in_parallel(decoding.read_shapes, paths):
+            found.update(chunk)
+            progress.advance(len(chunk))
+        return found
 
     def decode(shape: Shape) -> Iterator[tuple[Array, Array]]:
         return _in_parallel(partial(decoding.decode_files, shape=shape), paths)

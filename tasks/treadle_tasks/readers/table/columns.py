@@ -10,7 +10,7 @@ from treadle_tasks.data.columns import category_code, category_key
 from treadle_tasks.errors import DataError
 from treadle_tasks.readers.table import dates
 from treadle_tasks.readers.table.cells import Distinct, without_markers
-from treadle_tasks.readers.table.numbers import Numbers, count_numbers
+from treadle_tasks.readers.table.numbers import Numbers, are_numbers
 from treadle_tasks.readers.table.sheets import Cells, Sheet
 
 _NAMED_CATEGORIES = 1000
@@ -43,7 +43,7 @@ class Column:
             places = np.random.default_rng(0).integers(len(filled), size=_CELLS_TO_INFER_FROM)
             filled = filled.take(places)
         distinct = Distinct(filled)
-        if 2 * count_numbers(distinct) >= len(filled):
+        if are_numbers(distinct):
             return "number"
         return "date" if 2 * dates.count_dates(distinct) >= len(filled) else "category"
 

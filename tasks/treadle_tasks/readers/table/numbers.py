@@ -44,10 +44,12 @@ def _survey(distinct: Distinct) -> _Survey:
     return _Survey(distinct, bare, {mark: matching(bare, _pattern(mark)) for mark in _OTHER})
 
 
-def count_numbers(distinct: Distinct) -> int:
-    """How many cells look like numbers."""
+def are_numbers(distinct: Distinct) -> bool:
+    """Whether most cells are numbers, or all values but a few words such as `unknown`."""
     fits = _survey(distinct).fits
-    return int(distinct.counts[fits["."] | fits[","]].sum())
+    is_number = fits["."] | fits[","]
+    most_cells = 2 * distinct.counts[is_number].sum() >= distinct.counts.sum()
+    return bool(most_cells or is_number.mean() > 0.9)
 
 
 class Numbers:
