@@ -136,6 +136,9 @@ class Api:
     def post(self, path, **body):
         return self._request("POST", path, body)
 
+    def delete(self, path):
+        self._request("DELETE", path)
+
     def _request(self, method, path, body=None):
         def answer():
             # The server says 503 while SQLite is busy, and may drop an idle connection.

@@ -66,6 +66,9 @@ def test_the_mirror_gives_back_the_newest_state_of_the_same_fit_only(tmp_path):
         Mirror(store, key, tmp_path / key).restore()
     assert [entry.name for entry in storage.walk(tmp_path / "fit")] == ["key/last.ckpt"]
     assert (tmp_path / "fit/key/last.ckpt").read_bytes() == b"2"
+    assert storage.walk(tmp_path / "fit")[0].modified == pytest.approx(
+        storage.walk(here)[0].modified, abs=1e-5
+    )
     assert not (tmp_path / "other").exists()
 
 

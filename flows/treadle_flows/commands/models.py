@@ -21,6 +21,7 @@ from treadle_flows.promotion.registry import Registry, Version
 from treadle_flows.runs import snapshot
 from treadle_flows.runs.checkout import Checkout
 from treadle_tasks import layout
+from treadle_tasks.orchestration.driver import Dvc
 from treadle_tasks.params import Promotion
 
 _BAR_WIDTH = 12
@@ -39,7 +40,7 @@ def main(
     as_json
         Print every version's whole record.
     fetch
-        Bring this version's code, parameters and lock into git as a DVC experiment.
+        Bring this version, with its code and data, into the project as a DVC experiment.
     report
         Download this version's HTML report.
     """
@@ -122,13 +123,14 @@ def _fetch(checkout: Checkout, models: Registry, version: Version) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         snapshot.restore(models.store, version.file(registry.SNAPSHOT), Path(scratch))
         files = [entry.name for entry in storage.walk(scratch)]
-        checkout.keep_experiment(name, base, Path(scratch), files)
+        commit = checkout.keep_experiment(name, base, Path(scratch), files)
+    with Dvc(checkout.root, print) as dvc:
+        dvc.call("fetch", commit=commit, remote=models.store.remote)
     if version.started_from is not None:
         start = models.fetch_model(models.version(version.started_from), layout.WORK / "models")
         storage.copy(start, version.parameters["model"]["init_from"])
     print(
         f"Version {version.version} is now the DVC experiment {name}. Next:\n\n"
-        f"  dvc exp apply {name}    # its code, parameters and lock\n"
-        "  dvc pull    # its data, model and reports\n"
+        f"  dvc exp apply {name}    # its code, parameters, data and outputs\n"
         "  dvc repro --force --single-item fit    # train it again"
     )

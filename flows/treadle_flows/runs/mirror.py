@@ -4,6 +4,7 @@ It runs beside the stage, never in it: a slow or absent store costs no training.
 folder as it was at one instant, and counts only once its manifest is written.
 """
 
+import os
 import shutil
 import threading
 import time
@@ -73,8 +74,12 @@ class Mirror:
         newest = {entry.name.partition("/")[0]: entry.name for entry in manifests}
         for node in sorted(newest, key=int, reverse=True):  # Where they differ, node 0 is right.
             manifest = self._store.read(f"{self._home}/{newest[node]}")
-            for name, stored in manifest["files"].items() if manifest else ():
+            if manifest is None:
+                raise FileNotFoundError(newest[node])
+            for name, stored in manifest["files"].items():
                 self._store.download(stored, self._folder / name)
+                # The engine looks for the newest checkpoint first.
+                os.utime(self._folder / name, (manifest["times"][name],) * 2)
         if newest:
             log("Fetched the resume state of an earlier attempt.")
 
@@ -103,7 +108,8 @@ class Mirror:
                 if stored not in present:
                     with storage.writing(store.locate(stored)) as copy:
                         shutil.copyfileobj(opened[name], copy)
-        store.write(f"{target}/{_MANIFEST}", {"files": files})
+        times = {entry.name: entry.modified for entry in entries}
+        store.write(f"{target}/{_MANIFEST}", {"files": files, "times": times})
         self._sent = files
         for stored in present - {*files.values(), f"{target}/{_MANIFEST}"}:
             store.remove(stored)

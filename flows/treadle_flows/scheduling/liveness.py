@@ -21,7 +21,7 @@ from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import CrashedRun, FailedRun, ObjectNotFound
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
-from prefect.states import Cancelling, Crashed, Failed, Running
+from prefect.states import Cancelled, Cancelling, Crashed, Failed, Running
 
 from treadle.errors import TreadleError
 from treadle_flows import settings
@@ -42,6 +42,7 @@ _ENDINGS = (
 )
 _GRACE_BEATS = 2
 _RETRY_SECONDS = 1
+_CANCELLING_AT_MOST = timedelta(seconds=45)
 
 
 def install_detector() -> None:
@@ -156,7 +157,10 @@ def _check_in(run_id: UUID, parent_id: UUID | None) -> bool:
         os.kill(os.getpid(), signal.SIGTERM)
         return False
     elif run.state.is_cancelling():
-        return True  # The worker is about to stop this process.
+        # Its worker would have killed this process by now, unless it is dead or has lost touch.
+        if datetime.now(UTC) > run.state.timestamp + _CANCELLING_AT_MOST:
+            client().set_flow_run_state(run_id, Cancelled(), force=True)
+        return True
     if parent_id and ((parent := _read(parent_id)) is None or has_ended(parent)):
         client().set_flow_run_state(run_id, Cancelling(message="The run that sent it has ended."))
     else:

@@ -6,6 +6,7 @@ in one child. Requests go in as JSON lines. Output and replies come back on one 
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -19,7 +20,8 @@ from treadle.storage import StorageUnavailableError
 from treadle_tasks.errors import StageError
 
 _ERROR_PREFIX = "error: "
-_REMEMBERED_LINES = 60
+_EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception): ")
+_REMEMBERED_LINES = 200
 
 
 class StageKilledError(StageError):
@@ -123,4 +125,5 @@ def _cause(status: int, output: list[str]) -> str:
             following = output[position + 1 :]
             rest = following if len(following) < 10 else []
             return "\n".join([line.removeprefix(_ERROR_PREFIX), *rest])
-    return output[-1] if output else f"Its exit status was {status}."
+    exceptions = [line for line in output if _EXCEPTION.match(line) and "ChildFailed" not in line]
+    return (exceptions or output or [f"Its exit status was {status}."])[-1]

@@ -156,6 +156,11 @@ class Operations:
         with Repo(config={"remote": {"treadle": remote}}) as repo, _quietly():
             repo.push(targets, remote="treadle", revs=commits, workspace=not commits)
 
+    def fetch(self, commit: str, remote: dict[str, Any]) -> None:
+        """Download a commit's data and outputs into the cache."""
+        with Repo(config={"remote": {"treadle": remote}}) as repo, _quietly():
+            repo.fetch(remote="treadle", revs=[commit], workspace=False)
+
     def pull(self, targets: list[str], remote: dict[str, Any]) -> None:
         """Download outputs and put them in place."""
         with Repo(config={"remote": {"treadle": remote}}) as repo, _quietly():
