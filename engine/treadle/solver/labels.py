@@ -157,7 +157,7 @@ class LabelTensor(Tensor):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
+            result = func(*_operands(name, args), **kwargs)
             _drop_outdated_labels(name, args, kwargs.get("out"))
             if not args or not isinstance(result, Tensor) or result is args[0]:
                 return result
@@ -175,6 +175,14 @@ class LabelTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LabelTensor({self.tensor!r}, labels={self.labels})"
+
+
+def _operands(name: str, args: tuple[Any, ...]) -> Sequence[Any]:
+    """A compiled function first runs under a dispatch mode that refuses tensor subclasses."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack() or "__" in name:
+        return args
+    with torch._C._DisableTorchDispatch():
+        return [plain(operand) for operand in args]
 
 
 def _rebuild(values: Tensor, labels: Sequence[str] | None, requires_grad: bool) -> Tensor:

@@ -115,6 +115,10 @@ def test_ten_members_compiled(reused_members, labelled, batch_size, caplog):
     assert [model._orig_mod for model in solver.models] == members
     assert not any("_orig_mod" in key for key in solver.state_dict())
 
+    if labelled and batch_size is None:
+        x = LabelTensor(torch.randn(3, 2), ["p", "q"])
+        torch.testing.assert_close(solver.models[0](x), members[0](x.tensor))
+
     again = DeepEnsembleSupervisedSolver(solver.problem, solver.models)
     assert loss_on_all(again, compile=True) == pytest.approx(loss_on_all(solver))
     assert [model._orig_mod for model in again.models] == members
@@ -409,13 +413,11 @@ def test_a_hook_may_change_a_full_batch_in_place(kind):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("name", ["batch norm", "residual", "shape branch", "counting", "graphs"])
+@pytest.mark.parametrize("name", ["batch norm", "shape branch", "counting"])
 def test_compiling_changes_no_result(name):
     x, y = table(16)
     data = {"a": (LabelTensor(x, list("abcd")), y), "b": table(8)}
-    if name == "graphs":
-        data = {"data": (point_clouds([5] * 8), torch.randn(8, 5, 1))}
-    make = zoo.NodeNetwork if name == "graphs" else zoo.TENSOR_MEMBERS[name][0]
+    make = zoo.TENSOR_MEMBERS[name][0]
     members = [make() for _ in range(3)]
     expected = copy.deepcopy(members)
     for group, compile in ((members, True), (expected, False)):

@@ -157,6 +157,20 @@ def test_an_ordinary_trainer(own_loader):
     torch.testing.assert_close(predicted, torch.stack([member(x[24:]) for member in expected]))
 
 
+def test_a_problem_of_placeholders_still_proves_something(caplog):
+    class Squares(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.square() if isinstance(x, torch.Tensor) else x)
+
+    x, y = table()
+    members = [Squares(4, 2) for _ in range(2)]
+    expected = [alone(member, [(x, y)])[0] for member in members]
+    solver = DeepEnsembleSupervisedSolver(SupervisedProblem(0 * x, 0 * y), members)
+    Trainer(max_epochs=2, **QUIET).fit(solver, [(x, y)])
+    assert "stacked" in caplog.text
+    assert_same_weights(members, expected)
+
+
 def test_weight_averaging():
     x, y = table()
     members = [nn.Linear(4, 2) for _ in range(2)]

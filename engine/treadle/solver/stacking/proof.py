@@ -11,7 +11,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -123,8 +123,8 @@ class _NoDropout(TorchFunctionMode):
 class _Trial:
     def __init__(self, members: Sequence[nn.Module], example: Example, device: torch.device):
         self._member = members[0]
-        self._example = example
         self._generator = torch.Generator().manual_seed(0)
+        self._example = example = replace(example, batch=self._varied(example.batch))
         copies = [self._disturbed(member) for member in (members[0], members[-1])]
         states = [state_of(member) for member in copies]
         self._initial = [torch.stack(pair).detach() for pair in zip(*states, strict=True)]
@@ -146,6 +146,12 @@ class _Trial:
 
     def _noise(self, like: Tensor) -> Tensor:
         return (torch.rand(like.shape, generator=self._generator) - 0.5).to(like)
+
+    def _varied(self, batch: Any) -> Any:
+        """A problem may hold mere placeholders, on which any two functions could agree."""
+        if isinstance(batch, Tensor) and batch.is_floating_point() and batch.min() == batch.max():
+            return batch + 0.5 + 0.5 * self._noise(batch)
+        return batch
 
     @torch.no_grad()
     def _disturbed(self, member: nn.Module) -> nn.Module:
