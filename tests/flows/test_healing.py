@@ -30,10 +30,11 @@ def undisturbed(toy, tag, folder, devices=1):
 
 
 def reach_mid_fit(cluster, toy, tag, **resources):
+    mirrored = f"{toy.remote}/treadle/{toy.name}/resume"
+    storage.remove_tree(mirrored)
     toy.slow_down(tag)
     run = cluster.train(toy, tag, **resources)
     wait_for(lambda: toy.notes(tag, "slow"), "the second epoch")
-    mirrored = f"{toy.remote}/treadle/{toy.name}/resume"
     wait_for(lambda: any("manifest" in e.name for e in storage.walk(mirrored)), "the mirror")
     return run
 
@@ -84,6 +85,20 @@ def test_a_restart_of_the_server_and_an_s3_outage_cost_no_training(cluster, toy,
     cluster.finish(run)
     assert len(toy.notes("outage", "start")) == 1
     assert toy.version_of(run)["model_sha256"] == expected
+
+
+@pytest.mark.soak
+def test_a_worker_that_is_told_to_stop_has_its_fit_save(cluster, toy):
+    cluster.staff("cpu")
+    run = reach_mid_fit(cluster, toy, "stopped")
+    worker = cluster.workers.pop("cpu")
+    worker.terminate()
+    assert worker.wait(120) == 0 and cluster.read(run)["state_type"] == "CRASHED"
+    last_step = toy.notes("stopped", "slow")[-1]["step"]
+    toy.speed_up("stopped")
+    cluster.staff("cpu")
+    cluster.finish(cluster.successor(run))
+    assert toy.notes("stopped", "start")[-1]["step"] == last_step + 1
 
 
 @pytest.mark.soak

@@ -10,6 +10,7 @@ from ruamel.yaml.error import YAMLError
 
 from treadle.errors import TreadleError
 from treadle_flows import artifacts, deployments
+from treadle_flows.failures import describe
 from treadle_flows.scheduling.api import ask, this_run
 from treadle_tasks import layout
 from treadle_tasks.orchestration.driver import StageKilledError
@@ -42,8 +43,8 @@ def reporting_failure(root: Path, kind: str) -> Iterator[None]:
     except StageKilledError:
         raise  # A crash: the run is tried again.
     except Exception as error:
-        cause = str(error) if isinstance(error, TreadleError | OSError) else repr(error)
-        page = f"# Failed\n\n{artifacts.text(cause)}\n\nThe champion has not changed."
+        cause = describe(error)
+        page = f"# Failed\n\n{artifacts.text(cause)}"
         notify(root, "Failed", f"The {kind} run {this_run().name} failed. {cause}")
         artifacts.publish(_project(root), kind, page)
         raise

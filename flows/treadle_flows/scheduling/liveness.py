@@ -25,6 +25,7 @@ from prefect.states import Cancelled, Cancelling, Crashed, Failed, Running
 
 from treadle.errors import TreadleError
 from treadle_flows import settings
+from treadle_flows.failures import describe
 from treadle_flows.patience import is_outage
 from treadle_flows.scheduling.api import ask, client, this_run
 from treadle_tasks.orchestration.driver import StageKilledError
@@ -103,13 +104,16 @@ def supervise(body: Callable[[], State[None]], parent: UUID | None = None) -> St
     """Run a deployed flow's body with beats. A user's error becomes a Failed state."""
     for name in ("prefect.flow_runs", "prefect.engine"):
         logging.getLogger(name).addFilter(_adds_something)
+    if this_run().deployment_id:
+        # Ctrl-C in the worker's terminal is the worker's to pass on, once, as SIGTERM.
+        signal.signal(signal.SIGINT, lambda *_: None)
     with _beating(this_run().id, parent):
         try:
             state = body()
         except StageKilledError as error:
             state = Crashed(message=str(error))
         except (TreadleError, OSError) as error:
-            state = Failed(message=str(error))
+            state = Failed(message=describe(error))
         # Prefect itself tries for only a minute to record the result.
         ask(client().hello)
     return state

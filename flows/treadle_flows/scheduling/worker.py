@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+import psutil
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.settings import PREFECT_WORKER_QUERY_SECONDS, get_current_settings, temporary_settings
@@ -23,6 +24,7 @@ from treadle_flows.patience import is_outage
 from treadle_flows.scheduling import devices, liveness, recovery
 
 _POLL_SECONDS = 2
+_STOP_SECONDS = 40
 
 
 class JobConfiguration(ProcessJobConfiguration):
@@ -59,6 +61,7 @@ class Worker(ProcessWorker):
         self._taken: dict[UUID, dict[str, Any]] = {}
         self._running: set[UUID] = set()
         self._next_recovery = 0.0
+        self._is_stopping = False
 
     async def run(
         self, flow_run: FlowRun, configuration: ProcessJobConfiguration, task_status: Any = None
@@ -82,11 +85,24 @@ class Worker(ProcessWorker):
                 await asyncio.to_thread(liveness.beat, run)
             await asyncio.sleep(settings.beat_seconds())
 
+    async def wind_down(self) -> None:
+        """Take nothing more, and have the runs save and end. Prefect would kill them outright."""
+        self._is_stopping = True
+        for process in psutil.Process().children():
+            with suppress(psutil.Error):
+                if process.environ().get("PREFECT__FLOW_RUN_ID") in map(str, self._running):
+                    process.terminate()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self._running and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+
     async def sync_with_backend(self) -> None:
         with _despite_outage():
             await super().sync_with_backend()
 
     async def get_and_submit_flow_runs(self) -> list[FlowRun]:
+        if self._is_stopping:
+            return []
         with _despite_outage():
             if time.monotonic() > self._next_recovery:
                 self._next_recovery = time.monotonic() + settings.beat_seconds() / 2
@@ -137,8 +153,13 @@ def serve(pools: Sequence[str], *others: Callable[[], Awaitable[None]]) -> None:
         for pool, worker in zip(pools, workers, strict=True):
             print(f"Taking runs from the pool {pool}, with {worker.devices}.", flush=True)
         everything = asyncio.gather(*(w.start() for w in workers), *(loop() for loop in others))
+        stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, everything.cancel)
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        everything.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        await asyncio.gather(*(worker.wind_down() for worker in workers))
+        everything.cancel()
         with suppress(asyncio.CancelledError):
             await everything
 
