@@ -95,12 +95,20 @@ class Training:
             say(f"The {len(members)} members run in turn, because stack=False.")
             return in_turn
         cast = partial(under_autocast, precision=trainer.precision, device=device)
-        always = bool(self._stack or trainer.compile or device.type != "cpu")
+        always = bool(self._stack or device.type != "cpu")
         try:
             if solver._run.ranks_are_coupled:
                 raise Unstackable("their layers communicate with other ranks")
             example = Example(batch, variables.relabel, cast)
-            return Stacked(members, variables, example, say, joint=joint, always=always)
+            return Stacked(
+                members,
+                variables,
+                example,
+                say,
+                joint=joint,
+                always=always,
+                compiled=trainer.compile,
+            )
         except Unstackable as reason:
             if self._stack:
                 raise ConfigurationError(

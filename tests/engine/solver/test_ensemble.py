@@ -361,6 +361,11 @@ def test_a_callback_sees_the_members_gradients():
     torch.testing.assert_close(seen, expected)
 
 
+def test_double_precision_data_gets_a_remedy():
+    with pytest.raises(RuntimeError, match=r"Convert it with \.float"):
+        fit(torch.ones(4, 2).double(), torch.ones(4, 2), [identity(), identity()])
+
+
 def test_a_single_network():
     x, y = table()
     model = FeedForward(4, 2)

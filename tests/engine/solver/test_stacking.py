@@ -407,3 +407,9 @@ def test_members_left_in_eval_mode_are_trained_in_train_mode():
     expected = [alone(member, [(x, y)])[0] for member in members]
     fit(x, y, [member.eval() for member in members])
     assert_same_weights(members, expected)
+
+
+def test_very_wide_members_run_in_turn(caplog):
+    trainer = fit(*table(2), [FeedForward(4, 2, 1500) for _ in range(2)], {"max_epochs": 1})
+    assert "in turn, because for layers this large" in caplog.text
+    assert len(trainer.optimizers) == 2

@@ -47,7 +47,15 @@ class InTurn:
         return _joined([self.member(position, batch) for position in range(len(self._members))])
 
     def member(self, position: int, batch: Any) -> Tensor:
-        return self._checked(self._members[position](self._own_copy(batch)), position)
+        try:
+            output = self._members[position](self._own_copy(batch))
+        except RuntimeError as error:
+            if not self._double and "double" in str(error).lower():
+                error.add_note(
+                    'The data is float64. Convert it with .float(), or use precision="64".'
+                )
+            raise
+        return self._checked(output, position)
 
     def refresh(self) -> None:
         """Take up whatever has been changed on the members since the last call of this."""
@@ -96,7 +104,8 @@ class _Plan:
 class Stacked(InTurn):
     """Raises `Unstackable` unless the members, as they are now, can be run as one.
 
-    `joint` is as for `Stacks`. With `always`, batches are stacked whatever their size.
+    `joint` is as for `Stacks`. With `always`, members are stacked whatever their size and their
+    batches'. A `compiled` step is stacked for any batch, so that it stays one short graph.
     """
 
     def __init__(
@@ -108,11 +117,12 @@ class Stacked(InTurn):
         *,
         joint: bool,
         always: bool,
+        compiled: bool,
     ) -> None:
         super().__init__(members, variables)
         self._example = example
         self._say = say
-        self._always = always
+        self._always = always or compiled
         sizes = [parameter.numel() for parameter in members[0].parameters()]
         self._weight_count = sum(sizes)
         if not always and max(sizes, default=0) * len(members) > _LARGEST_STACK:
@@ -120,7 +130,7 @@ class Stacked(InTurn):
         self._plans = {members[0].training: self._prove()}
         self.stacks = Stacks(members, joint)
         self._announced: set[bool] = set()
-        if always:
+        if self._always:
             self._announce(self._plans[members[0].training], stacked=True)
 
     def _prove(self) -> _Plan:
