@@ -21,7 +21,8 @@ def map_leaves(value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any
         if type(value) is dict or not isinstance(value, MutableMapping):
             return changed
         mapping = copy.copy(value)
-        mapping.update(changed)
+        for key, item in changed.items():  # Some mappings forbid `update`.
+            mapping[key] = item
         return mapping
     if isinstance(value, deque):
         return deque((map_leaves(item, is_leaf, change) for item in value), value.maxlen)

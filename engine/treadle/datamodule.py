@@ -4,14 +4,17 @@ import argparse
 import functools
 import inspect
 import os
+from collections.abc import Mapping
 from typing import Any, Self
 
 from treadle import arguments, checkpoint, hook_table
 from treadle.attachment import Attached
+from treadle.data import Shard
 from treadle.hooks import DataHooks
 from treadle.hyperparameters import Hyperparameters
 
 STAGES = ("fit", "validate", "test", "predict")
+_FLAGS = [f"has_setup_{stage}" for stage in STAGES]
 
 
 @hook_table.default_hooks
@@ -23,6 +26,7 @@ class DataModule(DataHooks, Hyperparameters, Attached):
     has_setup_validate = False
     has_setup_test = False
     has_setup_predict = False
+    _shards: Mapping[str, Shard] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         # Wrapping the class, and not each instance, keeps instances light and picklable.
@@ -46,6 +50,13 @@ class DataModule(DataHooks, Hyperparameters, Attached):
         for name in STAGES:
             if stage is None or stage == name:
                 setattr(self, f"has_setup_{name}", hook == "setup")
+
+    def set_up_once(self, stage: str, shard: Shard) -> None:
+        """Run `setup` unless it has run. What a trainer set up for another rank does not count."""
+        if not getattr(self, f"has_setup_{stage}") or self._shards.get(stage, shard) != shard:
+            hook_table.call(self, "setup", stage)
+            self.record_call("setup", stage)
+            self._shards = {**self._shards, stage: shard}
 
     def state_dict(self) -> dict[str, Any]:
         """State to keep in checkpoints."""
@@ -96,7 +107,11 @@ def _recording(name: str, hook: hook_table.Hook) -> hook_table.Hook:
     def recorded(self: DataModule, *args: Any, **kwargs: Any) -> Any:
         if name != "prepare_data" and needs_stage and not args and stage_name not in kwargs:
             args = (None,)
-        result = hook(self, *args, **kwargs)
+        flags = {flag: getattr(self, flag) for flag in _FLAGS} if name == "setup" else {}
+        try:
+            result = hook(self, *args, **kwargs)
+        finally:  # Only the outermost call counts: a bare `super().setup()` is not all stages.
+            vars(self).update(flags)
         implied = default if isinstance(default, str) else None
         self.record_call(name, args[0] if args else kwargs.get(stage_name, implied))
         return result

@@ -1,7 +1,8 @@
 """Finds which hooks a user has written, once, and calls each with the arguments that it takes."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -46,6 +47,10 @@ def find(owner: object, name: str, offered: int, *, named_only: bool = False) ->
     taken = len(positional)
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         taken = max(taken, 1) if named_only else offered
+    if taken < offered and any(
+        p.kind is p.KEYWORD_ONLY and p.name == "dataloader_idx" for p in parameters
+    ):
+        return lambda *arguments: hook(*arguments[:taken], dataloader_idx=arguments[-1])
     return hook if taken >= offered else lambda *arguments: hook(*arguments[:taken])
 
 
@@ -96,6 +101,18 @@ class HookTable:
             self._found[key] = _in_turn(self._of(self._closing, name, offered))
         return self._found[key]
 
+    def labelled(self, name: str) -> Iterator[tuple[str, Hook]]:
+        """The parts of `opening(name)`, under labels that hold from one process to the next."""
+        if self.opening(name) is None:
+            return
+        seen: Counter[str] = Counter()
+        for callback in self._opening:
+            seen[kind := type(callback).__qualname__] += 1
+            for hook in self._of([callback], name, 0):
+                yield f"{kind} {seen[kind]} {name}", hook
+        if (own := self.method(name)) is not None:
+            yield name, own
+
     def event(self, name: str, offered: int = 0) -> Hook | None:
         """An event for everyone."""
         return _in_turn([self.opening(name, offered), self.closing(name, offered)])
@@ -112,7 +129,7 @@ class HookTable:
         self.open(name, *arguments)
         self.close(name, *arguments)
 
-    def _of(self, callbacks: Sequence[object], name: str, offered: int) -> list[Hook | None]:
+    def _of(self, callbacks: Sequence[object], name: str, offered: int) -> list[Hook]:
         hooks = (find(callback, name, offered + 2) for callback in callbacks)
         return [
             self._timed("hooks", partial(hook, self._trainer, self._module))

@@ -259,7 +259,12 @@ class Module(Attached, Hyperparameters, DataHooks, ModuleHooks, nn.Module):
         module = cls._from_saved(saved.get("hyper_parameters", {}), name, overrides)
         module.configure_model()
         checkpoint.restore_module(module, saved, strict=strict)
-        return module if map_location is None else module.to(map_location)
+        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
 
 LightningModule = Module
+
+
+def modules_in(module: Module) -> list[Module]:
+    """The module, and any that it holds: those can log and read the trainer too."""
+    return [part for part in module.modules() if isinstance(part, Module)]

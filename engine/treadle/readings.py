@@ -156,6 +156,10 @@ class Readings(Settings):
     def logger(self) -> Logger | None:
         return self.loggers[0] if self.loggers else None
 
+    @logger.setter
+    def logger(self, logger: Logger | None) -> None:
+        self.loggers = [logger] if logger else []
+
     @property
     def log_dir(self) -> str:
         folder = getattr(self.logger, "log_dir", None)

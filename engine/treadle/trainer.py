@@ -14,6 +14,7 @@ from treadle.distributed.strategy import Strategy
 from treadle.errors import ConfigurationError
 from treadle.hook_table import call
 from treadle.loggers import CSVLogger, Logger
+from treadle.loggers.base import SilentLogger
 from treadle.loops import state
 from treadle.loops.loaders import Loaders
 from treadle.loops.precision import precision_name
@@ -22,7 +23,7 @@ from treadle.loops.resuming import absolute
 from treadle.loops.run import Run
 from treadle.loops.saving import Saver, SaveRequest
 from treadle.loops.session import Session
-from treadle.module import Module
+from treadle.module import Module, modules_in
 from treadle.profilers import Profiler, profiler_for
 from treadle.readings import Readings
 from treadle.settings import refuse_unknown, translate_lightning_1
@@ -45,7 +46,9 @@ class Trainer(Readings):
         self.ckpt_path: str | None = None
         self.datamodule: DataModule | None = None
         self._passed_loaders: dict[str, Any] = {}
-        self._forget_runs()
+        self._earlier_loaders: dict[str, Any] = {}
+        self.current_run, self._last_fit = None, None
+        self._loaders, self._progress = {}, Progress()
         self._configure(**{name: arguments[name] for name in parts if name in arguments})
 
     def _configure(
@@ -69,7 +72,9 @@ class Trainer(Readings):
         self.default_root_dir = absolute(default_root_dir or ".")
         if logger is None or logger is True:
             logger = CSVLogger(self.default_root_dir)
-        self.loggers = [] if logger is False or self.fast_dev_run else _listed(logger, Logger)
+        self.loggers = [] if logger is False else _listed(logger, Logger)
+        if self.fast_dev_run and self.loggers:
+            self.loggers = [SilentLogger()]
         self.callbacks = _listed(callbacks, Callback)
         depth = -1 if enable_model_summary == "full" else 1
         self._add_default(ProgressBar, "enable_progress_bar", enable_progress_bar)
@@ -177,12 +182,18 @@ class Trainer(Readings):
         passed = {stage: given for stage, given in loaders.items() if given is not None}
         if datamodule is not None and (passed or not isinstance(datamodule, DataModule)):
             raise ConfigurationError("Pass either loaders or one treadle.DataModule, not both.")
-        if datamodule is not None or "train" in passed:
-            self.datamodule, self._passed_loaders = datamodule, {}
-        self._passed_loaders.update(passed)
-        own = _listed(call(model, "configure_callbacks"), Callback)
-        replaced = {type(callback) for callback in own}
-        self.callbacks = [*(one for one in self.callbacks if type(one) not in replaced), *own]
+        is_new, is_new_data = (
+            model is not self.lightning_module,
+            datamodule is not None or "train" in passed,
+        )
+        if is_new_data:
+            self.datamodule = datamodule
+        earlier = {} if is_new or is_new_data else {**self._earlier_loaders, **self._passed_loaders}
+        self._earlier_loaders, self._passed_loaders = earlier, passed
+        if is_new:
+            own = _listed(call(model, "configure_callbacks"), Callback)
+            replaced = {type(callback) for callback in own}
+            self.callbacks = [*(one for one in self.callbacks if type(one) not in replaced), *own]
         return model
 
     def _launch(
@@ -207,21 +218,26 @@ class Trainer(Readings):
 
     def _run(self, fn: str, module: Module, work: Any, ckpt_path: str | None) -> Any:
         """This rank's part of a call."""
-        module.trainer = self
+        for part in modules_in(module):
+            part.trainer = self
         if self.datamodule is not None:
             self.datamodule.trainer = self
         stages = {"fit": ("train", "val"), "validate": ("val",)}.get(fn, (fn,))
-        loaders = {stage: Loaders(stage, self._passed_loaders.get(stage)) for stage in stages}
+        loaders = {
+            stage: Loaders(
+                stage,
+                self.strategy,
+                self._passed_loaders.get(stage),
+                self._earlier_loaders.get(stage),
+            )
+            for stage in stages
+        }
         progress = Progress() if fn == "fit" else copy.copy(self._progress)
         self.current_run = Run(self, module, self.datamodule, loaders, progress)
         if fn == "fit":
             self._last_fit, self._progress = self.current_run, progress
         self._loaders.update(loaders)
         return work(Session(self.current_run, fn), ckpt_path)
-
-    def _forget_runs(self) -> None:
-        self.current_run, self._last_fit = None, None
-        self._loaders, self._progress = {}, Progress()
 
     def __getstate__(self) -> dict[str, Any]:
         """A rank in a new process gets the trainer without its earlier runs."""

@@ -149,3 +149,14 @@ def test_the_torch_profiler_writes_a_trace_of_the_first_batches():
     names = [event["name"] for event in json.loads(profiler.trace_path.read_text())["traceEvents"]]
     assert 0 < names.count("treadle.update") <= 4
     assert "aten::linear" in names
+
+
+def test_early_stopping_watches_the_epoch_mean_of_a_name_that_has_one():
+    class Both(Scored):
+        def training_step(self, batch, batch_idx):
+            self.log("both", 0 if batch_idx else -self.current_epoch, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+    fitted = trainer(max_epochs=6, callbacks=[EarlyStopping("both", patience=1)])
+    fitted.fit(Both(), values([1, 2]), values([1]))
+    assert fitted.current_epoch == 6

@@ -428,3 +428,37 @@ def test_checkpoints_and_logs_on_s3(s3_url):
     assert (len(rows(local)), storage.read_bytes(f"{folder}/metrics.csv")) == (6, log)
     with pytest.raises(CheckpointError, match="Could not write"):
         remote.save_checkpoint("s3://treadle/" + "k" * 2000)
+
+
+def test_a_resume_spares_the_named_file_later_ones_and_other_runs():
+    first = fit_scores([1], dirpath="named").best_model_path
+    fit_scores([1, 0], first, dirpath="named")
+    assert names_in("named") == ["epoch=0-step=1.ckpt", "epoch=1-step=2.ckpt"]
+    fit_scores([1, -1], first, dirpath="named")
+    assert "epoch=1-step=2-v1.ckpt" in names_in("named")
+
+    other = Path(fit_scores([0], dirpath="shared", filename="best").best_model_path)
+    before = other.read_bytes()
+    fit_scores([5], dirpath="shared", filename="best")
+    fit_scores([5, 4], "last", dirpath="shared", filename="best")
+    assert (other.read_bytes(), names_in("shared")) == (before, ["best-v1.ckpt", "best.ckpt"])
+
+
+def test_callbacks_keep_their_own_state_in_any_order():
+    def fit(epochs, order):
+        callbacks = [ModelCheckpoint("kept", "all-{epoch}", save_top_k=-1), ModelCheckpoint("kept")]
+        fitted = trainer(max_epochs=epochs, callbacks=callbacks[::order])
+        fitted.fit(Line(), values([1]), ckpt_path="last")
+
+    fit(2, 1)
+    fit(3, -1)
+    assert names_in("kept") == [*(f"all-epoch={n}.ckpt" for n in range(3)), "epoch=2-step=3.ckpt"]
+
+
+def test_a_modules_own_callback_keeps_its_ranking_for_test():
+    model, fitted = Scored(), trainer()
+    model.configure_callbacks = lambda: ModelCheckpoint(monitor="score")
+    fitted.fit(model, values([1]), values([1]))
+    fitted.test(dataloaders=values([1]))
+    assert fitted.ckpt_path == fitted.checkpoint_callback.best_model_path
+    assert [callback.monitor for callback in fitted.checkpoint_callbacks] == ["score"]

@@ -220,3 +220,13 @@ def test_missing_or_doubled_data_is_an_error():
         trainer().test(Scored())
     with pytest.raises(ConfigurationError, match="no batches"):
         trainer().fit(Line(), values([]))
+
+
+def test_only_the_outermost_setup_counts():
+    class Bare(DataModule):
+        def setup(self, stage=None):
+            super().setup()
+
+    data = Bare()
+    data.setup("fit")
+    assert flags(data) == ["fit"]

@@ -34,7 +34,7 @@ from tests.engine.models import (
 from tests.engine.test_resume import stop_by_crash, stop_by_signal
 from tests.support.processes import free_ports
 from treadle import DataModule, checkpoint
-from treadle.callbacks import EarlyStopping, ModelCheckpoint
+from treadle.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from treadle.distributed import placement, processes, reducer
 from treadle.errors import CheckpointError, ConfigurationError, NonFiniteError, RankError
 
@@ -371,7 +371,7 @@ model.w.data += torch.rand(1) * int(os.environ.get("RANK", os.environ.get("SLURM
 fitted = trainer(**eval(sys.argv[1]))
 fitted.fit(model, values([1, 2, 6], 2, shuffle=True))
 (result,) = fitted.test(dataloaders=values(range(1, 6)), verbose=False)
-print(f"<{os.environ.get('RANK')} {fitted.world_size} {model.w.item()} {result['test_score']}>")
+print(f"<{os.environ.get('RANK')} {fitted.world_size} {model.w.item():.1f} {result['test_score']}>")
 """
 
 
@@ -384,16 +384,19 @@ def test_joining_torchrun():
     assert "<1 2 -3.0 3.0>" in output
 
 
-@pytest.mark.parametrize("launcher", ["slurm", "by hand"])
-def test_two_nodes(launcher):
+@pytest.mark.parametrize(("launcher", "strategy"), [("slurm", "ddp"), ("by hand", "fsdp")])
+def test_two_nodes_that_share_no_disk(launcher, strategy):
+    arguments = repr({"devices": 1, "num_nodes": 2, "strategy": strategy})
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
     nodes = []
     for node in ("0", "1"):
         slurm = {"SLURM_NTASKS": "2", "SLURM_PROCID": node, "SLURM_NODEID": node}
         env = {**meeting, **(slurm if launcher == "slurm" else {"NODE_RANK": node})}
-        nodes.append(start_python("-c", JOINING, "dict(devices=1, num_nodes=2)", env=env))
+        Path(node).mkdir()
+        nodes.append(start_python("-c", JOINING, arguments, env=env, cwd=node))
     for node in nodes:
         assert " 2 -3.0 3.0>" in node.communicate()[0]
+    assert names_in("1") == []
 
 
 def test_a_launcher_that_disagrees_with_the_arguments(monkeypatch):
@@ -405,3 +408,64 @@ def test_a_launcher_that_disagrees_with_the_arguments(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ConfigurationError, match="started 4 ranks"):
         two()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_batch_hooks_run_on_a_rank_that_has_run_out(strategy):
+    def warm_up(t, m, batch, index):
+        t.optimizers[0].param_groups[0]["lr"] = 1 + index
+
+    def shrink(t, m, output, batch):
+        assert "loss" in output
+        m.w.data.mul_(0.5)
+        t.save_checkpoint("own.ckpt")
+
+    results = []
+    for ranks in (1, 2):
+        model = Line()
+        model.validation_step = lambda batch: model.log("w", model.w)  # noqa: B023
+        hooks = on(on_train_batch_start=warm_up, on_train_batch_end=shrink)
+        arguments = {"strategy": strategy} if ranks > 1 else {}
+        fitted = trainer(devices=ranks, callbacks=[hooks, WeightAveraging()], **arguments)
+        fitted.fit(model, values(range(1, 6), 2 // ranks), values([1, 2]))
+        results.append((model.w.item(), fitted.callback_metrics["w"].item()))
+    assert results[1] == pytest.approx(results[0])
+
+
+def test_monitoring_a_value_that_one_rank_logs():
+    class Lonely(Scored):
+        def training_step(self, batch, batch_idx):
+            self.log("own", batch.mean(), on_epoch=True, rank_zero_only=True)
+            return super().training_step(batch, batch_idx)
+
+    callbacks = [ModelCheckpoint(monitor="own"), EarlyStopping("own", patience=1)]
+    fitted = two(max_epochs=5, callbacks=callbacks)
+    fitted.fit(Lonely(), values([1, 50, 3, 50]), values([1]))
+    assert (fitted.current_epoch, callbacks[0].best_model_score) == (2, 2)
+
+
+def test_gathering_uneven_data():
+    class Gathering(Line):
+        def test_step(self, batch, batch_idx):
+            return batch
+
+        def test_epoch_end(self, outputs):
+            self.log("sum", self.all_gather(torch.cat(outputs)).view(-1).sum())
+
+    assert two().test(Gathering(), values(range(1, 6))) == [{"sum": 15}]
+    model = Gathering()
+    model.test_step = lambda batch: model.all_gather(batch)
+    with pytest.raises(ConfigurationError, match="no batch for"):
+        two().test(model, values(range(1, 6)))
+
+
+def test_new_ranks_set_up_their_own_data():
+    class Divided(DataModule):
+        def setup(self, stage):
+            self.own = batches(*[[[1], [2]], [[6]]][self.trainer.global_rank])
+
+        def test_dataloader(self):
+            return self.own
+
+    data = Divided()
+    assert [two().test(Scored(), data) for _ in range(2)] == [[{"test_score": 3}]] * 2

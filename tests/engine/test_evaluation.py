@@ -175,3 +175,30 @@ def test_sampling_twice_gives_different_predictions():
     model, predictor = Scored(), trainer()
     model.predict_step = lambda batch: torch.rand(1)
     assert predictor.predict(model, values([1])) != predictor.predict(model, values([1]))
+
+
+def test_loaders_passed_earlier_serve_only_where_nothing_else_does():
+    model, evaluator = Scored(), trainer()
+    model.test_dataloader = lambda: values([1])
+    assert evaluator.test(model, values([100])) == [{"test_score": 100}]
+    assert evaluator.test(model) == [{"test_score": 1}]
+    evaluator.validate(model, values([7]))
+    assert evaluator.validate(model) == [{"score": 7}]
+    evaluator.fit(Scored(), values([1]))
+    assert evaluator.callback_metrics == {}
+
+
+def test_a_step_can_have_gradients_back():
+    model = Line()
+    model.on_validation_model_eval = lambda: torch.set_grad_enabled(True)
+    model.validation_step = lambda: model.log("slope", *torch.autograd.grad(model.w * 3, model.w))
+    assert trainer(inference_mode=False).validate(model, values([1])) == [{"slope": 3}]
+
+
+def test_a_keyword_only_loader_index():
+    model = Line()
+    model.test_step = lambda batch, batch_idx, *, dataloader_idx=0: model.seen.append(
+        dataloader_idx
+    )
+    trainer().test(model, [values([1]), values([1])])
+    assert model.seen == [0, 1]

@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -71,3 +72,13 @@ def test_a_logger_of_ones_own():
     fitted.fit(Regressor(), pairs())
     assert calls == [(5, ["epoch", "train_loss_epoch"]), "success"]
     assert Path("checkpoints/epoch=0-step=6.ckpt").exists()
+
+
+def test_a_mock_logger_and_the_silent_one_of_a_quick_run():
+    logger = mock.Mock()
+    trainer(logger=logger).fit(Regressor(), pairs())
+    assert logger.log_metrics.call_count == 1
+    model = Line()
+    model.on_train_start = lambda: model.seen.append(model.logger.experiment.add_text("a", "b"))
+    trainer(fast_dev_run=True).fit(model, values([1]))
+    assert model.seen == [None, [1]]

@@ -35,8 +35,16 @@ def test_defaults_names_and_destinations():
     fitted = trainer(log_every_n_steps=2, callbacks=[ModelCheckpoint(monitor="both_epoch")])
     fitted.fit(Logging(log), values([1, 2, 3, 6, 8], 2), values([4, 6]))
     assert fitted.callback_metrics == {
-        **{"plain": 8, "both": 4, "both_step": 8, "both_epoch": 4, "hidden": 1},
-        **{"val_plain": 5, "val_both": 5, "val_both_step": 6, "val_both_epoch": 5, "val_hidden": 1},
+        "plain": 8,
+        "both": 4,
+        "both_step": 8,
+        "both_epoch": 4,
+        "hidden": 1,
+        "val_plain": 5,
+        "val_both": 5,
+        "val_both_step": 6,
+        "val_both_epoch": 5,
+        "val_hidden": 1,
     }
     on_bar = {"both_step": 8, "both_epoch": 4, "val_both_step": 6, "val_both_epoch": 5}
     assert fitted.progress_bar_metrics == on_bar
@@ -156,3 +164,25 @@ def test_logging_where_nothing_would_report_it():
     model.on_train_end = lambda: model.log("x", 1)
     with pytest.raises(ConfigurationError, match="this hook"):
         trainer().fit(model, values([1]))
+
+
+def test_an_object_logged_only_per_step_is_reset_too():
+    def log(module, batch):
+        module.metric(batch)
+        module.log("sum", module.metric)
+
+    model, totals = Logging(log), []
+    model.metric = torchmetrics.SumMetric()
+    model.on_train_epoch_end = lambda: totals.append(model.metric.compute())
+    trainer(max_epochs=3).fit(model, values([1, 2]))
+    assert totals == [3, 3, 3]
+
+
+def test_a_module_inside_a_module_can_log_and_a_logged_step_sets_the_axis():
+    def log(module, batch):
+        module.inner.log_dict({"inner": module.inner.global_step, "step": 70})
+
+    model, fitted = Logging(log), trainer(log_every_n_steps=2)
+    model.inner = Line()
+    fitted.fit(model, values([1, 2]))
+    assert rows(fitted) == [{"epoch": 0, "step": 70, "inner": 1}]

@@ -1,6 +1,7 @@
 """Where nothing is random, every fast path gives a hand-written loop's result."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -166,3 +167,10 @@ def test_training_loaders_given_together_cycle_to_the_longest():
     model = Both()
     trainer().fit(model, {"a": values([1, 2, 3]), "b": values([7, 8])})
     assert model.seen == [(1, 7), (2, 8), (3, 7)]
+
+
+@pytest.mark.parametrize("target", ["optim.SGD.step", "optim.SGD.zero_grad", "Tensor.backward"])
+def test_a_patched_method_is_called(target):
+    with mock.patch(f"torch.{target}", autospec=True) as patched:
+        trainer().fit(Line(), values([1, 2, 3]))
+    assert patched.call_count == 3

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import random
@@ -6,6 +7,7 @@ import time
 
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -234,6 +236,7 @@ def seeded():
         lambda: values(range(10), 2, sampler=torch.utils.data.DistributedSampler(range(10), 1, 0)),
         lambda: DataLoader(Shuffling(), 2),
         lambda: DataLoader(Shuffling(), 4, num_workers=2),
+        lambda: DataLoader(Shuffling(), 5, num_workers=1, persistent_workers=True),
         lambda: DataLoader(Counting(), 2),
         lambda: (torch.rand(2) for _ in range(99)),
         lambda: {
@@ -329,3 +332,82 @@ def test_a_stream_stopped_at_its_last_batch():
     model, resumed = Scored(), trainer()
     resumed.fit(model, DataLoader(Stream([1, 2, 3])), values([5]), ckpt_path="last")
     assert (model.seen, resumed.callback_metrics, resumed.current_epoch) == ([], {"score": 5}, 1)
+
+
+class Stacking(Line):
+    """Keeps a list that no checkpoint holds, as Lightning's documentation suggests."""
+
+    def on_train_epoch_end(self):
+        self.log("mean", torch.stack([torch.tensor(batch) for batch in self.seen]).mean())
+
+
+@pytest.mark.parametrize("how", ["max_steps", "step trigger", "signal"])
+def test_epoch_end_hooks_never_run_with_no_batch_before_them(how):
+    callbacks = {
+        "step trigger": [ModelCheckpoint(every_n_train_steps=3)],
+        "signal": [when_done(3, lambda t: os.kill(os.getpid(), signal.SIGTERM))],
+    }
+    limits = {"max_steps": 2} if how == "max_steps" else {}
+    first = trainer(callbacks=callbacks.get(how), **limits)
+    with contextlib.suppress(SystemExit):
+        first.fit(Stacking(), values([1, 2, 3]))
+    log, second = rows(first), trainer(**limits)
+    second.fit(Stacking(), values([1, 2, 3]), ckpt_path="last")
+    assert (second.global_step, rows(second)) == (first.global_step, log)
+
+
+@pytest.mark.parametrize("saver", ["callback", "module", "validation"])
+def test_saving_from_ones_own_hook(saver):
+    class Halving(Scored):
+        def __init__(self):
+            super().__init__()
+            self.total = torchmetrics.SumMetric()
+
+        def validation_step(self, batch, batch_idx):
+            self.total.update(batch)
+            self.log("total", self.total)
+
+        def on_validation_epoch_end(self):
+            save(self.trainer, "validation")
+
+        def on_train_epoch_end(self):
+            self.optimizers().param_groups[0]["lr"] /= 2
+            save(self.trainer, "module")
+
+    def save(t, where="callback"):
+        if where == saver and not t.current_epoch and not t.ckpt_path:
+            t.save_checkpoint("own.ckpt")
+
+    results = []
+    for path in (None, "own.ckpt"):
+        model = Halving()
+        fitted = trainer(max_epochs=3, callbacks=[on(on_train_epoch_end=lambda t: save(t))])
+        fitted.fit(model, values([1]), values([1, 2]), ckpt_path=path)
+        results.append((model.w.item(), [row["total"] for row in rows(fitted)]))
+    assert results == [(-1.75, [3, 3, 3])] * 2
+
+
+def test_a_scheduler_inside_a_scheduler():
+    class Wrapper(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer):
+            self.inner = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+            self.optimizer = optimizer
+
+        def step(self):
+            self.inner.step()
+
+    class Wrapped(Line):
+        def configure_optimizers(self):
+            return [optimizer := super().configure_optimizers()], [Wrapper(optimizer)]
+
+    for epochs in (2, 4):
+        trainer(max_epochs=epochs).fit(model := Wrapped(), values([1]), ckpt_path="last")
+    assert model.w.item() == -1.875
+
+
+def test_resuming_a_finished_run_keeps_its_test_rows():
+    first = trainer()
+    first.fit(Scored(), values([1]), values([2]))
+    first.test(dataloaders=values([3]))
+    trainer().fit(Scored(), values([1]), values([2]), ckpt_path="last")
+    assert [row.get("test_score") for row in rows(first)] == [None, 3]

@@ -57,6 +57,7 @@ def test_a_stream_validates_when_it_ends():
     data = torch.utils.data.DataLoader(Stream(range(5)))
     assert validated_after(data, max_epochs=2) == [5, 10]
     assert validated_after(data, limit_train_batches=9) == [5]
+    assert (validated_after(data, max_steps=5), validated_after(data, max_steps=4)) == ([5], [])
     assert validated_after(data, val_check_interval=2) == [2, 4]
     with pytest.raises(ConfigurationError, match="no length"):
         validated_after(data, val_check_interval=0.5)

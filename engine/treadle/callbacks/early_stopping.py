@@ -10,6 +10,7 @@ from treadle.callbacks.base import Callback
 from treadle.callbacks.ranking import sign_of
 from treadle.messages import logger
 from treadle.metrics.series import as_tensor
+from treadle.metrics.store import Measurement
 
 if TYPE_CHECKING:
     from treadle.loops.run import Run
@@ -63,30 +64,37 @@ class EarlyStopping(Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         run = trainer.current_run
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            if not self.check_on_train_epoch_end:
-                self._check(run, may_come_later=run.may_log_at_epoch_end(self.monitor))
+        if trainer.state.fn != "fit" or trainer.sanity_checking or self.check_on_train_epoch_end:
+            return
+        found = self._measure(run, may_come_later=run.may_log_at_epoch_end(self.monitor))
+        if found and not (found.averaged and self.check_on_train_epoch_end is None):
+            self._check(run, found)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         run, chosen = trainer.current_run, self.check_on_train_epoch_end
+        if chosen is False:
+            return
+        found = self._measure(run, may_come_later=run.awaits_first_validation)
         # A value from the training step is always new, so validations alone set its pace.
-        paced = run.validates and run.metrics.is_per_step(self.monitor) and self._latest is not None
-        if chosen or (chosen is None and not paced):
-            self._check(run, may_come_later=run.awaits_first_validation)
+        if found and (chosen or found.averaged or not (found.per_step and run.validates)):
+            self._check(run, found)
 
-    def _check(self, run: "Run", *, may_come_later: bool) -> None:
+    def _measure(self, run: "Run", *, may_come_later: bool) -> Measurement | None:
         if run.settings.fast_dev_run:
-            return
-        if (measurement := run.metrics.measurement(self.monitor)) is None:
-            if not may_come_later and self.strict:
+            return None
+        found = run.metrics.measurement(self.monitor)
+        if found is None and not may_come_later:
+            if self.strict:
                 raise run.never_logged(self.monitor, "EarlyStopping")
-            if not may_come_later and self.verbose:
+            if self.verbose:
                 warnings.warn(str(run.never_logged(self.monitor, "EarlyStopping")), stacklevel=2)
-            return
-        if measurement[1] == self._measured_at:
+        return found
+
+    def _check(self, run: "Run", found: Measurement) -> None:
+        if found.moment == self._measured_at:
             return
         had_reason = self._reason_to_stop()
-        self._latest, self._measured_at = measurement
+        self._latest, self._measured_at = found.value, found.moment
         if self._sign * self._latest < self._sign * self._best - self.min_delta:
             self._best, self.wait_count = self._latest, 0
         else:

@@ -37,6 +37,7 @@ class ModelCheckpoint(Callback):
     """
 
     closing_order = 3
+    CHECKPOINT_NAME_LAST = LAST.removesuffix(".ckpt")
 
     def __init__(
         self,
@@ -52,6 +53,8 @@ class ModelCheckpoint(Callback):
         every_n_train_steps: int | None = None,
         train_time_interval: timedelta | None = None,
         every_n_epochs: int | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        enable_version_counter: bool = True,
     ) -> None:
         if save_top_k < -1 or min(every_n_train_steps or 0, every_n_epochs or 0) < 0:
             raise ConfigurationError("save_top_k is -1 or more, and every_n_* is 0 or more.")
@@ -62,6 +65,8 @@ class ModelCheckpoint(Callback):
         self.monitor, self.mode, self.verbose = monitor, mode, verbose
         self.save_last, self.save_top_k = save_last, save_top_k
         self.save_weights_only = save_weights_only
+        self.save_on_train_epoch_end = save_on_train_epoch_end
+        self.enable_version_counter = enable_version_counter
         self.every_n_train_steps, self.train_time_interval = (
             every_n_train_steps,
             train_time_interval,
@@ -79,6 +84,7 @@ class ModelCheckpoint(Callback):
         # Kept only so that a fit which a limit cut short has a best file. Resuming drops it.
         self._is_provisional = False
         self._leftovers: list[str] = []
+        self._saved_before_close: list[SaveRequest] = []
         self._validated_weights: dict[str, Tensor] = {}
         self._timed_at = 0.0
         self._resumed_in: str | None = None
@@ -133,7 +139,11 @@ class ModelCheckpoint(Callback):
         if interval is not None and run.seconds >= self._timed_at + interval.total_seconds():
             due, self._timed_at = True, run.seconds
         if due:
+            before = len(run.saver.requests)
             self._save(run)
+            if run.is_last_batch and (self.monitor is None or self._awaits_score):
+                again = run.saver.requests[before:]
+                self._saved_before_close = [SaveRequest(r.path, (), r.weights_only) for r in again]
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         run = trainer.current_run
@@ -141,7 +151,8 @@ class ModelCheckpoint(Callback):
             return
         if self.monitor is not None and not run.may_log_at_epoch_end(self.monitor):
             self._require_monitor(run)
-        if not self._is_due_epoch(run) and not self._awaits_score:
+        due = self._is_due_epoch(run) and (run.is_last_batch or not self.save_on_train_epoch_end)
+        if not due and not self._awaits_score:
             return
         if not run.is_last_batch:
             self._save(run)
@@ -154,16 +165,16 @@ class ModelCheckpoint(Callback):
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         run = trainer.current_run
         self._require_monitor(run)
-        validated_now = run.progress.validated_at == run.progress.total_batches
-        scored_now = (
-            self.monitor is not None
-            and not run.metrics.is_per_step(self.monitor)
-            and self._fresh_score(run) is not None
-        )
-        if self._is_due_epoch(run) and (validated_now or scored_now or not run.validates):
+        validated = run.progress.validated_at == run.progress.total_batches
+        value = run.metrics.measurement(self.monitor) if self.monitor else None
+        scored = value is not None and not value.per_step and value.moment == run.progress.moment
+        wanted = self.save_on_train_epoch_end
+        wanted = scored or not run.validates if wanted is None else wanted
+        early, self._saved_before_close = self._saved_before_close, []
+        if (self._is_due_epoch(run) and (validated or wanted)) or (self._awaits_score and scored):
             self._save(run)
-        elif self._awaits_score and scored_now:
-            self._save(run)
+        if run.has_epoch_end_hooks:  # So that a resume need not run them with no batch before.
+            run.saver.requests += early
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         run = trainer.current_run
@@ -201,7 +212,8 @@ class ModelCheckpoint(Callback):
     def _fresh_score(self, run: "Run") -> float | None:
         """The monitored value, if it was measured on the present weights."""
         measurement = run.metrics.measurement(self.monitor or "")
-        return measurement[0] if measurement and measurement[1] == run.progress.moment else None
+        is_fresh = measurement is not None and measurement.moment == run.progress.moment
+        return measurement.value if measurement and is_fresh else None
 
     # How it saves.
 
@@ -231,14 +243,15 @@ class ModelCheckpoint(Callback):
         self._leftovers = []
         now = weights_of(run.module) if validated else {}
         changed = {k: v for k, v in validated.items() if not torch.equal(v, now[k])}
-        own = [old for old in displaced if old.startswith(f"{self.dirpath}/")]
+        named = run.start.path if run.start and run.start.is_named else None
+        own = [old for old in displaced if old.startswith(f"{self.dirpath}/") and old != named]
         run.saver.requests.append(SaveRequest(path, own, self.save_weights_only, changed, undo))
         if self.verbose and run.strategy.is_global_zero:
             reason = "" if score is None else f" ({self.monitor} = {score:.5g})"
             logger.info("Step %d: saving %s%s", run.progress.global_step, path, reason)
 
     def _request_last(self, run: "Run", weights_only: bool) -> None:
-        self._last_path = storage.join(self.dirpath or "", LAST)
+        self._last_path = storage.join(self.dirpath or "", f"{self.CHECKPOINT_NAME_LAST}.ckpt")
         run.saver.requests.append(SaveRequest(self._last_path, weights_only=weights_only))
 
     def _free_path(self, run: "Run", displaced: list[str]) -> str:
@@ -255,24 +268,23 @@ class ModelCheckpoint(Callback):
 
         stem, path = storage.join(self.dirpath or "", _FIELD.sub(filled, template)), ""
         requested = {request.path for request in run.saver.requests}
-        # What a resumed fit finds under its own next names is what the kill cut off.
-        replays = self._resumed_in is not None and self._resumed_in in self._folders(run)
+        cut_off = run.start.cut_off if run.start else frozenset()
         for version in count() if run.strategy.is_global_zero else ():
             path = f"{stem}-v{version}.ckpt" if version else f"{stem}.ckpt"
             taken = path in self._ranking.kept or path in requested
-            if path in displaced or not (taken or (not replays and storage.exists(path))):
+            replaceable = path in displaced or not (version or self.enable_version_counter)
+            if replaceable or not (taken or (path not in cut_off and storage.exists(path))):
                 break
         return run.strategy.broadcast(path)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def _folders(run: "Run") -> set[str | None]:
-        return {callback.dirpath for callback in run.trainer.checkpoint_callbacks}
 
     # Its own state.
 
     @property
     def state_key(self) -> str:
-        return f"ModelCheckpoint{{'monitor': {self.monitor!r}, 'mode': {self.mode!r}}}"
+        names = ["monitor", "mode"]
+        if self.monitor is None:
+            names = ["filename", "save_top_k", "every_n_epochs", "every_n_train_steps"]
+        return f"ModelCheckpoint{ {name: getattr(self, name) for name in names} }"
 
     def state_dict(self) -> dict[str, Any]:
         kept = self._ranking.kept

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle import storage
@@ -82,10 +83,15 @@ class Writer:
     def _write_shards(self, flat: dict[str, Any], shards: Shards, path: str, token: str) -> None:
         """The main file names the shards, so it may be written only once all are in place."""
         strategy, written = self._strategy, False
+        parts: Iterator[tuple[int, Any]] = iter([(strategy.global_rank, shards.tensors)])
+        if strategy.spans_nodes and not storage.is_remote(path):  # They may share no disk.
+            parts = strategy.hand_to_first_writer(shards.tensors)
         try:
-            files.write(shards.tensors, shard_file(path, token, strategy.global_rank))
+            for rank, tensors in parts:
+                files.write(tensors, shard_file(path, token, rank))
             written = True
         finally:
+            deque(parts, maxlen=0)  # After an error the other ranks still wait to be heard.
             everywhere = strategy.all_writers_succeeded(written)
         if not everywhere:
             raise CheckpointError(f"Another rank could not write its shard of {path}.")

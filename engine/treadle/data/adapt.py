@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.containers import map_leaves
-from treadle.data.indexed import LoaderSource, TensorSource, with_patient_workers
+from treadle.data.indexed import LoaderSource, TensorSource
 from treadle.data.order import SampleOrder
 from treadle.data.source import BatchSource
 from treadle.data.streams import Combined, ReadyBatches, Stream
+from treadle.data.workers import seed_each_pass, with_patient_workers
 from treadle.errors import ConfigurationError
 
 
@@ -28,8 +29,11 @@ def as_source(
         return loader
     if isinstance(loader, DataLoader):
         own_iteration = type(loader).__iter__ is not DataLoader.__iter__
-        if own_iteration or isinstance(loader.dataset, IterableDataset):
-            return Stream(loader if own_iteration else with_patient_workers(loader))
+        if own_iteration:
+            return Stream(loader)
+        if isinstance(loader.dataset, IterableDataset):
+            loader = with_patient_workers(loader)
+            return Stream(loader, seed_each_pass(loader))
         order = SampleOrder(loader, shuffle=shuffle, whole_batches=whole_batches)
         return (TensorSource if TensorSource.serves(loader) else LoaderSource)(loader, order)
     if type(loader) in (list, tuple, range):

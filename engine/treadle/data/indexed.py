@@ -1,11 +1,6 @@
 """Sources for a `DataLoader` over an indexed data set."""
 
-import copy
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +9,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from treadle.data.order import SampleOrder
 from treadle.data.source import BatchSource, Pass, Shard
+from treadle.data.workers import with_patient_workers
 from treadle.randomness import reseed
 
 # The share of a GPU's memory that one data set may take to stay on it.
@@ -158,26 +154,3 @@ class _SeededOnArrival:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _seeded, self._arguments
-
-
-def with_patient_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A copy whose workers outlive a signal to the whole job, so that the loop can still save."""
-    loader = copy.copy(loader)
-    loader._iterator = None
-    loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
-    return loader
-
-
-def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_exit_when_told, args=(os.getppid(),), daemon=True).start()
-    if own_start is not None:
-        own_start(worker)
-
-
-def _exit_when_told(parent: int) -> None:
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-        pass
-    os._exit(0)

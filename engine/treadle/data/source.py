@@ -38,6 +38,8 @@ class BatchSource(ABC):
     exact_count = True
     """False if `count` is only an estimate."""
 
+    may_peek = False
+    """True if reading a batch that is then not trained on loses nothing."""
     seeds_each_batch = False
     """True if reading a batch seeds the host's generators, so that the step need not."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from treadle.containers import map_leaves
@@ -36,8 +37,9 @@ class Stream(BatchSource):
 
     exact_count, seeds_each_batch = False, True
 
-    def __init__(self, iterable: Iterable[Any]) -> None:
-        self._iterable = iterable
+    def __init__(self, iterable: Iterable[Any], pass_seed: Tensor | None = None) -> None:
+        """`pass_seed` tells workers that outlive a pass the seed of the next."""
+        self._iterable, self._pass_seed = iterable, pass_seed
         holders = [iterable]
         if isinstance(iterable, DataLoader) and not iterable.num_workers:
             holders.append(iterable.dataset)  # With workers, only their copies would advance.
@@ -47,6 +49,7 @@ class Stream(BatchSource):
         self._holder: Any = next(stateful, None)
         # An iterator is not rewound by a new pass, so earlier passes must be replayed too.
         self._one_shot = isinstance(iterable, Iterator)
+        self.may_peek = self._holder is None and not self._one_shot
         self._passes: list[list[int]] = []
         self._passes_to_replay: list[list[int]] = []
         self._ended = True
@@ -90,6 +93,8 @@ class Stream(BatchSource):
 
     def _read(self, seed: int, first: int) -> Iterator[Any]:
         reseed(seed, -1)
+        if self._pass_seed is not None:
+            self._pass_seed.fill_(seed)
         iterator = iter(self._iterable)
         record = [seed, 0]
         if self._one_shot:

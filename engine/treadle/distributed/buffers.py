@@ -15,7 +15,6 @@ class BufferSync:
         # Running statistics do not affect training, so they can wait until something reads them.
         self._norms = [part for part in owners if isinstance(part, _NormBase)]
         self._others = [part for part in owners if not isinstance(part, _NormBase)]
-        self.are_shared = bool(self._others)
 
     def before_step(self) -> None:
         self._strategy.copy_from_rank_zero(_saved_buffers(self._others))

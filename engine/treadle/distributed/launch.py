@@ -8,11 +8,13 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from treadle.distributed.placement import Place, slurm_meeting_point
 from treadle.distributed.processes import RankProcesses
@@ -20,6 +22,7 @@ from treadle.distributed.strategy import Strategy
 from treadle.errors import ConfigurationError
 
 _Result = TypeVar("_Result")
+_LAUNCH_NUMBERS = count()
 
 
 def on_every_rank(strategy: Strategy, job: Callable[[], _Result]) -> _Result:
@@ -37,7 +40,9 @@ def on_every_rank(strategy: Strategy, job: Callable[[], _Result]) -> _Result:
     threads = max(1, torch.get_num_threads() // ranks)
     with tempfile.TemporaryDirectory(prefix="treadle-ranks-") as folder:
         # On one node the ranks meet in a file, so nothing listens for the network.
-        meeting = Path(folder, "meeting").as_uri() if strategy.num_nodes == 1 else "env://"
+        meeting: Callable[[], dist.Store] = partial(_file_store, folder, ranks)
+        if strategy.num_nodes > 1:
+            meeting = partial(_network_store, next(_LAUNCH_NUMBERS))
         as_rank = partial(_as_rank, strategy, job, meeting, threads)
         places = [
             dataclasses.replace(first, rank=first.rank + local, local_rank=local)
@@ -56,7 +61,11 @@ def on_every_rank(strategy: Strategy, job: Callable[[], _Result]) -> _Result:
 
 
 def _as_rank(
-    strategy: Strategy, job: Callable[[], _Result], meeting: str, threads: int, place: Place
+    strategy: Strategy,
+    job: Callable[[], _Result],
+    meeting: Callable[[], dist.Store],
+    threads: int,
+    place: Place,
 ) -> _Result:
     environment = place.environment()
     if strategy.num_nodes == 1 and "GLOO_SOCKET_IFNAME" not in os.environ:
@@ -66,7 +75,7 @@ def _as_rank(
     torch.set_num_threads(threads)
     try:
         with _environment(environment):
-            strategy.connect(meeting)
+            strategy.connect(meeting())
             result = job()
             strategy.barrier()
             return result
@@ -74,11 +83,27 @@ def _as_rank(
         torch.set_num_threads(threads_before)
 
 
+def _file_store(folder: str, ranks: int) -> dist.Store:
+    return dist.FileStore(str(Path(folder, "meeting")), ranks)
+
+
+def _network_store(launch: int) -> dist.Store:
+    """Each call of the trainer has its own keys, or a quick node would read the last call's."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return dist.PrefixStore(f"launch{launch}", _tcp_store(address, port, os.environ["RANK"]))
+
+
+@cache
+def _tcp_store(address: str, port: int, rank: str) -> dist.Store:
+    """Kept for the life of the process: rank 0's is the server."""
+    return dist.TCPStore(address, port, is_master=rank == "0", wait_for_workers=False)
+
+
 def _join_launched(strategy: Strategy) -> None:
     """The ranks stay connected until the program ends, as the launcher expects."""
     for name, value in {**slurm_meeting_point(), **strategy.place.environment()}.items():
         os.environ.setdefault(name, value)
-    if not torch.distributed.is_initialized():
+    if not dist.is_initialized():
         atexit.register(strategy.disconnect, failed=True)
     strategy.connect()
 

@@ -13,28 +13,33 @@ class Idle:
     """In place of a batch, on a rank that has none while another rank does."""
 
     borrowed: Any = None
-    """Another rank's batch, to go through the motions with where the step itself communicates."""
+    """Another rank's batch, for a step or a hook that every rank must run."""
 
 
 IDLE = Idle()
 
 
-def in_lockstep(
-    batches: Iterator[Any], strategy: Strategy, *, counted: bool, borrow: bool
-) -> Iterator[Any]:
-    """Batches, then `Idle` until every rank has run out; for ever if the caller has `counted`."""
-    padded = chain(batches, repeat(IDLE))
-    return padded if counted and not borrow else _agreed(padded, strategy, borrow)
+class Lockstep:
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self.lender: int | None = None
+        """The rank whose present batch others have borrowed, if any."""
 
+    def padded(self, batches: Iterator[Any], *, counted: bool, borrow: bool) -> Iterator[Any]:
+        """Batches, then `Idle` until all ranks have run out; for ever if the caller `counted`."""
+        endless = chain(batches, repeat(IDLE))
+        return endless if counted and not borrow else self._agreed(endless, borrow)
 
-def _agreed(batches: Iterator[Any], strategy: Strategy, borrow: bool) -> Iterator[Any]:
-    for batch in batches:
-        usable = batch is not IDLE and batch is not None
-        claims = [batch is not IDLE, not usable, strategy.global_rank if usable else -1]
-        anyone_left, anyone_lacks, lender = strategy.host_reduce(claims, maximum=True)
-        if not anyone_left:
-            return
-        if borrow and anyone_lacks and lender >= 0:
-            lent = strategy.broadcast(batch, int(lender))
-            batch = batch if usable else Idle(lent)
-        yield batch
+    def _agreed(self, batches: Iterator[Any], borrow: bool) -> Iterator[Any]:
+        strategy = self._strategy
+        for batch in batches:
+            usable = batch is not IDLE and batch is not None
+            claims = [batch is not IDLE, not usable, strategy.global_rank if usable else -1]
+            anyone_left, anyone_lacks, lender = strategy.host_reduce(claims, maximum=True)
+            if not anyone_left:
+                return
+            self.lender = int(lender) if borrow and anyone_lacks and lender >= 0 else None
+            if self.lender is not None:
+                lent = strategy.broadcast(batch, self.lender)
+                batch = batch if usable else Idle(lent)
+            yield batch

@@ -1,7 +1,7 @@
 """`Strategy`: this rank's place in a run, and its ways of talking to the others."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -44,7 +44,9 @@ class Strategy:
         self.place = launched or Place(node * len(self.devices), 0, node, wanted)
         self.starts_own_ranks = launched is None
         self.name = _NAMES.get(name, "ddp" if self.world_size > 1 else "single")
-        self.connected = False
+        self.connected = self.spans_nodes = False
+        self.some_are_idle = False
+        """Whether a rank has run out of batches, and so is not in the present step."""
         self._host: Any = None
         self._writers: Any = None
 
@@ -82,8 +84,8 @@ class Strategy:
         """Whether the weights are divided over the ranks now."""
         return self.connected and self.name == "fsdp"
 
-    def connect(self, init_method: str = "env://") -> None:
-        """Join the other ranks."""
+    def connect(self, store: dist.Store | None = None) -> None:
+        """Join the other ranks, through `store` or else as the environment says."""
         device = self.root_device
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -92,7 +94,7 @@ class Strategy:
             own_gpus = device.type == "cuda" and len(set(self.devices)) == len(self.devices)
             dist.init_process_group(
                 "nccl" if own_gpus else "gloo",
-                init_method,
+                store=store,
                 rank=self.global_rank,
                 world_size=self.world_size,
                 device_id=device if own_gpus else None,
@@ -102,9 +104,11 @@ class Strategy:
         if self.name == "fsdp":
             self._writers = dist.new_group(backend="gloo")
         self.connected = True
+        self.spans_nodes = self.any(self.node_rank > 0)
 
     def disconnect(self, *, failed: bool) -> None:
-        self.connected, self._host, self._writers = False, None, None
+        self.connected = self.some_are_idle = False
+        self._host = self._writers = None
         if not dist.is_initialized():
             return
         if failed and dist.get_backend() == "nccl":
@@ -134,28 +138,47 @@ class Strategy:
     def all_gather(self, data: Any, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` from every rank, stacked along a new first axis.
 
-        With one process there is no new axis, as in Lightning.
+        Where the ranks' first axes differ, they are joined end to end under a new axis of length
+        1. With one process there is no new axis, as in Lightning.
         """
+        if self.connected and self.some_are_idle:
+            raise ConfigurationError(
+                "all_gather was called in a step that a rank has no batch for, since Treadle does "
+                "not pad the data. Gather at the epoch's end, or use drop_last=True."
+            )
 
         def gathered(value: Any) -> Tensor:
             tensor = torch.as_tensor(value, device=self.root_device).contiguous()
             if not self.connected:
                 return tensor
-            if sync_grads:
-                from torch.distributed.nn.functional import all_gather
-
-                return torch.stack(all_gather(tensor))
-            parts = [torch.empty_like(tensor) for _ in range(self.world_size)]
-            dist.all_gather(parts, tensor.detach())
-            return torch.stack(parts)
+            shapes = self.gather_objects(tuple(tensor.shape))
+            if len(set(shapes)) == 1:
+                return torch.stack(self._parts(tensor, sync_grads))
+            if len({(len(shape), shape[1:]) for shape in shapes}) > 1:
+                raise ConfigurationError(
+                    f"all_gather got the shapes {shapes}. Only their first axes may differ; use "
+                    "strategy.gather_objects for anything else."
+                )
+            padding = tensor.new_zeros(max(shapes)[0] - len(tensor), *tensor.shape[1:])
+            parts = self._parts(torch.cat([tensor, padding]), sync_grads)
+            return torch.cat([p[: shape[0]] for p, shape in zip(parts, shapes, strict=True)])[None]
 
         return map_leaves(data, lambda value: isinstance(value, Tensor | int | float), gathered)
+
+    def _parts(self, tensor: Tensor, sync_grads: bool) -> list[Tensor]:
+        if sync_grads:
+            from torch.distributed.nn.functional import all_gather
+
+            return list(all_gather(tensor))
+        parts = [torch.empty_like(tensor) for _ in range(self.world_size)]
+        dist.all_gather(parts, tensor.detach())
+        return parts
 
     def reduce(self, tensor: Tensor, reduce_op: str = "mean") -> Tensor:
         """The mean, sum, min or max of a tensor over the ranks."""
         if not self.connected:
             return tensor
-        parts = self.all_gather(tensor)
+        parts = self.all_gather(torch.as_tensor(tensor)[None])[:, 0]
         reducers = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
         if reduce_op in ("mean", "avg"):
             return torch.sum(parts, 0) / self.world_size
@@ -179,6 +202,17 @@ class Strategy:
             dist.broadcast(dense, 0, self._host if tensor.is_cpu else None)
             if not tensor.is_contiguous():
                 tensor.copy_(dense)
+
+    def hand_to_first_writer(self, part: Any) -> Iterator[tuple[int, Any]]:
+        """On rank 0, each rank and its part, one at a time. On the others, nothing."""
+        if not self.is_global_zero:
+            dist.send_object_list([wire.dumps(part)], 0, self._writers)
+            return
+        yield 0, part
+        for rank in range(1, self.world_size):
+            received = [b""]
+            dist.recv_object_list(received, rank, self._writers)
+            yield rank, wire.loads(received[0])
 
     def all_writers_succeeded(self, succeeded: bool) -> bool:
         """A meeting of the ranks' writer threads, on a group that the loops never use."""

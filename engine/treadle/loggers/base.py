@@ -51,6 +51,23 @@ class Logger(ABC):
         """Go back to a position: the resumed run logs what came after it again."""
 
 
+class Silent:
+    """Accepts any call and does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+
+class SilentLogger(Logger, Silent):
+    """Takes the loggers' place under `fast_dev_run`, so that code which uses one still runs."""
+
+    experiment = Silent()
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None: ...
+
+
 def loggable(params: Any) -> dict[str, Any]:
     """Hyperparameters as plain data, with what looks like a credential masked."""
     flat = Flattener(lambda path, tensor: tensor.tolist(), lambda path: True).flatten(params)  # type: ignore[arg-type,return-value]

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from treadle.errors import ConfigurationError
+from treadle.loggers.base import Silent
 from treadle.loggers.folder import FolderLogger
 from treadle.utilities import is_rank_zero
 
@@ -20,7 +21,10 @@ class TensorBoardLogger(FolderLogger):
         name: str | None = "lightning_logs",
         version: int | str | None = None,
         prefix: str = "",
+        default_hp_metric: bool = False,
     ) -> None:
+        if default_hp_metric:
+            raise ConfigurationError("No hp_metric is ever logged. Remove default_hp_metric.")
         if find_spec("tensorboard") is None:
             raise ConfigurationError("TensorBoardLogger needs TensorBoard: pip install tensorboard")
         super().__init__(save_dir, name, version, prefix)
@@ -29,7 +33,7 @@ class TensorBoardLogger(FolderLogger):
     @property
     def experiment(self) -> Any:
         if not is_rank_zero():
-            return _Silent()
+            return Silent()
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -60,10 +64,3 @@ class TensorBoardLogger(FolderLogger):
                 file.unlink()
             elif file.stat().st_size > position[file.name]:
                 os.truncate(file, position[file.name])
-
-
-class _Silent:
-    """Takes the writer's place on other ranks."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args, **kwargs: None

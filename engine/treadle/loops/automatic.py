@@ -59,8 +59,6 @@ class AutomaticUpdate(Update):
         return detached
 
     def idle(self, borrowed: Any, index: int) -> None:
-        if borrowed is None:
-            return
         with self._run.going_through_the_motions():
             loss = loss_in(self._forward(borrowed, index))
             self._backward(loss, None if loss is None else 0.0, index, last=False)
@@ -70,6 +68,8 @@ class AutomaticUpdate(Update):
     def apply(self, index: int) -> bool:
         if not self.optimizers:
             return True
+        if self._connected and not self.window.unit:
+            self._zero_grad(index)  # Its hooks run on every rank, as they may change weights.
         updating = self._finish_gradients()
         if updating and self.loss_scale is not None:
             updating = not self._overflowed(self.optimizers, self.loss_scale)

@@ -1,5 +1,6 @@
 """The one loop behind the sanity check, validation, test and predict."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, zip_longest
@@ -80,6 +81,7 @@ class Evaluation:
         run.reseed(self._stage)
         with self._undisturbed_training():
             with self._without_gradients(), self._whole_or_not_at_all():
+                (hooks.method(f"on_{word}_model_eval") or run.module.eval)()
                 run.metrics.scope = None if self._predicting else self._epoch_scope
                 hooks.fire(f"on_{word}_start")
                 hooks.fire("on_epoch_start")
@@ -129,6 +131,7 @@ class Evaluation:
         batch_start = hooks.event(f"on_{word}_batch_start", 3)
         batch_end = hooks.event(f"on_{word}_batch_end", 4)
         transfer, signals, sharded = run.transfer, run.signals, run.strategy.sharded
+        fewest = math.inf if sharded else self._loaders.fewest[place]
         seed = int(torch.randint(2**31, (), device="cpu"))
         # A sampler's generator may be shared with training, and each pass should be the same.
         state = source.state_dict()
@@ -137,6 +140,7 @@ class Evaluation:
             if signals.received and not sharded and signals.overdue():
                 break
             run.reseed_batch(seed, index)
+            run.strategy.some_are_idle = index >= fewest
             if batch is None or type(batch) is Idle:
                 if batch is not None and batch.borrowed is not None:
                     with run.going_through_the_motions():
@@ -162,6 +166,7 @@ class Evaluation:
                 metrics.row = {}
             if not (index + 1) % FOLD_EVERY:
                 self._tally.fold()
+        run.strategy.some_are_idle = False
         source.end_pass()
         source.load_state_dict(state)
         return outputs
@@ -205,7 +210,7 @@ class Evaluation:
 
     @contextmanager
     def _undisturbed_training(self) -> Iterator[None]:
-        """Switch to evaluation, and put everything back, also after an error."""
+        """Set aside what training has under way, and put it back, also after an error."""
         run, metrics = self._run, self._run.metrics
         modes = [(part, part.training) for part in run.module.modules()]
         with ExitStack() as undo:
@@ -219,7 +224,6 @@ class Evaluation:
             undo.callback(self._tally.reset_objects)
             back_to_training = run.hooks.method(f"on_{self._word}_model_train")
             undo.callback(back_to_training or (lambda: _set_modes(modes)))
-            (run.hooks.method(f"on_{self._word}_model_eval") or run.module.eval)()
             yield
 
 

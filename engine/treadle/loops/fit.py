@@ -4,15 +4,17 @@ Its whole position is a `Progress`, which is brought up to date before any hook 
 Each part is entered from that position alone, so a resumed fit takes the same path as a new one.
 """
 
-import warnings
+import math
+from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
 
 from treadle.checkpoint.weights import require_finite
 from treadle.distributed.buffers import BufferSync
-from treadle.distributed.lockstep import Idle
 from treadle.errors import ConfigurationError
+from treadle.hook_table import Hook
 from treadle.loops import state
+from treadle.loops.batch import TrainingBatch
 from treadle.loops.evaluation import Abandoned, Evaluation, sanity_check
 from treadle.loops.loaders import share_of
 from treadle.loops.progress import BATCHES, CLOSING, DONE, NEW
@@ -24,6 +26,7 @@ from treadle.randomness import derive, reseeder
 
 # Batches between looks at the losses and the checkpoint writer. Each look reads from the device.
 _CHECK_EVERY = 64
+_END = object()
 
 
 class FitLoop:
@@ -31,16 +34,14 @@ class FitLoop:
         self.run, self.update, self.loaders = run, update, run.loaders["train"]
         self.settings, self.progress, self.hooks = run.settings, run.progress, run.hooks
         self._stopping, self._buffers = Stopping(run), BufferSync(run.module, run.strategy)
-        self._batch_start = run.hooks.event("on_train_batch_start", 3)
-        self._batch_end = run.hooks.opening("on_train_batch_end", 4)
+        self._batches_before = run.progress.total_batches
+        self._batch = TrainingBatch(run, update, self._stopping)
         self._batch_closing = run.hooks.closing("on_train_batch_end", 4)
         self._epoch_end = run.hooks.method("training_epoch_end", 1)
-        self._train = run.profiler.timed("step", update.train)
         self._apply = run.profiler.timed("update", update.apply)
         schedulers = update.schedulers if run.module.automatic_optimization else []
         self._step_schedulers = [config for config in schedulers if config.interval == "step"]
         self._epoch_schedulers = [config for config in schedulers if config.interval == "epoch"]
-        self._warned_of_none = False
 
     def fit(self) -> None:
         run, progress = self.run, self.progress
@@ -48,6 +49,8 @@ class FitLoop:
             sanity_check(run)
         if not self.loaders.loaded:
             self.loaders.load(run)
+        if run.validates and not run.loaders["val"].loaded:
+            run.loaders["val"].load(run)
         run.state.stage, run.metrics.scope = "train", run.epoch_scope
         run.reseed("start")
         self.hooks.fire("on_train_start")
@@ -91,9 +94,8 @@ class FitLoop:
         before = progress.total_batches - progress.batch
         offset = before if settings.check_val_every_n_epoch is None else 0
         seed = derive(run.seed, "step", run.strategy.global_rank, progress.epoch)
-        seeded = self.loaders.sources[0].seeds_each_batch and not connected
-        reseed = reseeder(run.strategy.root_device, host=not seeded)
-        closing, shares_buffers = self._batch_closing, self._buffers.are_shared
+        source, one, closing = self.loaders.sources[0], self._batch, self._batch_closing
+        reseed = reseeder(run.strategy.root_device, host=connected or not source.seeds_each_batch)
 
         run.is_last_batch, stopping.skips_rest_of_epoch = progress.batch == limit, False
         if progress.batch and interval and not (offset + progress.batch) % interval:
@@ -101,38 +103,43 @@ class FitLoop:
         if not run.is_last_batch and not progress.batch % accumulate and stopping.is_due():
             return False
 
-        borrow = run.ranks_are_coupled or not run.module.automatic_optimization
-        batches = self.loaders.batches(run, 0, start=progress.batch, limit=limit, borrow=borrow)
+        batches = self.loaders.batches(
+            run, 0, start=progress.batch, limit=limit, borrow=one.borrows
+        )
+        fewest = math.inf if one.step_communicates else self.loaders.fewest[0]
         run.metrics.scope = run.batch_scope
         for index, batch in enumerate(batches, progress.batch):
             reseed(seed, index)
-            if shares_buffers:
+            if connected:
                 self._buffers.before_step()
+                run.strategy.some_are_idle = index >= fewest
             done = index + 1
             run.is_last_batch = last = done == limit
             ends_window = last or not done % accumulate
-            batch, output = self._train_batch(batch, index, ends_window)
+            one.train(batch, index, ends_window)
+            run.strategy.some_are_idle = False
             if ends_window:
                 self._update(index)
             progress.batch, progress.total_batches = done, before + done
-            if self._batch_end is not None and batch is not None:
-                self._batch_end({} if output is None else output, batch, index, 0)
+            one.end(index)
             run.close_step()
             if connected:
                 stopping.agree()
             if stopping.skips_rest_of_epoch:
                 break
             if closing is not None:
-                closing(output, batch, index, 0)
+                closing(one.output, one.batch, index, 0)
                 run.saver.flush()
             if not done % _CHECK_EVERY:
                 self._check()
-            if ends_window:
+            if ends_window and not last:  # After the last batch, the epoch is closed first.
                 stopping.obey_signal()
             if interval and not (offset + done) % interval:
                 self._validate()
             if ends_window and not last and stopping.is_due():
-                return False
+                if not source.may_peek or next(batches, _END) is not _END:
+                    return False
+                break
 
         if not progress.batch:
             raise ConfigurationError("The training loader gave no batches. Check its data set.")
@@ -141,34 +148,11 @@ class FitLoop:
             if progress.batch % accumulate:
                 self._update(progress.batch - 1)
                 run.close_step()
+                self.hooks.close("on_train_batch_end", one.output, one.batch, progress.batch - 1, 0)
+                run.saver.flush()
             if validates_at_end:
                 self._validate()
         return True
-
-    def _train_batch(self, batch: Any, index: int, ends_window: bool) -> tuple[Any, Any]:
-        """Returns the batch as the step got it, or `None` if it was skipped, and the output."""
-        run, metrics = self.run, self.run.metrics
-        if batch is None or type(batch) is Idle:
-            self._skip(batch, index)
-            return None, None
-        metrics.batch = batch = run.transfer(batch, 0)
-        metrics.batch_length = None
-        if self._batch_start is not None and self._batch_start(batch, index, 0) == -1:
-            self._stopping.skips_rest_of_epoch = True
-            return None, None
-        output = self._train(batch, index, ends_window)
-        if metrics.deferred:
-            metrics.replay_deferred()
-        if self._epoch_end is not None and output is not None:
-            run.outputs.append(output)
-        return batch, output
-
-    def _skip(self, idle: Idle | None, index: int) -> None:
-        if idle is None and not self._warned_of_none:
-            self._warned_of_none = True
-            warnings.warn("train_dataloader yielded None, so that batch is skipped.", stacklevel=2)
-        if idle is not None and idle.borrowed is not None:
-            self.update.idle(self.run.transfer(idle.borrowed, 0), index)
 
     def _update(self, index: int) -> None:
         run = self.run
@@ -213,7 +197,7 @@ class FitLoop:
         if not (evaluation := Evaluation(run, "validate")).has_batches:
             return
         try:
-            with run.modes.held():
+            with state.held_during_validation(run):
                 evaluation.run()
         except Abandoned:
             stopping.agree()
@@ -243,13 +227,21 @@ class FitLoop:
         run.reseed("epoch end")
         metrics.scope = run.epoch_scope
         _, row = metrics.publish(run.batch_scope.tally)
-        if self._epoch_end is not None:
-            self._epoch_end(list(run.outputs))
-        self.hooks.open("on_train_epoch_end")
-        self.hooks.fire("on_epoch_end")
+        for label, hook in self._epoch_end_hooks():
+            # One of them may save. A fit resumed from there goes on with the next.
+            if label not in self.progress.hooks_run:
+                self.progress.hooks_run += (label,)
+                hook()
+        self.progress.hooks_run = ()
         _, more = metrics.publish(run.epoch_scope.tally)
         run.write_row({**row, **more})
         metrics.scope = None
+
+    def _epoch_end_hooks(self) -> Iterator[tuple[str, Hook]]:
+        if self._epoch_end is not None:
+            yield "training_epoch_end", partial(self._epoch_end, list(self.run.outputs))
+        for name in ("on_train_epoch_end", "on_epoch_end"):
+            yield from self.hooks.labelled(name)
 
     def _close_epoch(self) -> None:
         run = self.run
@@ -257,6 +249,7 @@ class FitLoop:
         self._step_epoch_schedulers(plateau=True)
         self.progress.phase = DONE
         self.hooks.close("on_train_epoch_end")
+        self.hooks.close("on_epoch_end")
         run.saver.flush()
 
     def _forget_epoch(self) -> None:
@@ -275,12 +268,12 @@ class FitLoop:
         self._check()
         require_finite(run.module, self.progress.global_step)
         self._buffers.before_evaluation()
-        run.final_state = state.loop_state(run)
-        if self.progress.phase == BATCHES:
+        run.final_state = {**state.loop_state(run), "has_ended": True}
+        if self.progress.phase == BATCHES and self.progress.total_batches > self._batches_before:
             # The cut epoch is reported, but a resumed fit will end it, so that must leave no mark.
             with state.rolled_back(run, whole=False) if run.has_epoch_end_hooks else nullcontext():
                 self._report_epoch()
-            self._forget_epoch()
+        self._forget_epoch()
         run.metrics.scope = None
         run.saver.writer.wait()
         run.reseed("end")

@@ -4,6 +4,7 @@ The optimizer's own state and settings are used in place, so it can be saved, sc
 stepped as usual. Whatever is unusual about a step sends it through `optimizer.step()`.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -23,9 +24,15 @@ def fused_form(optimizer: Optimizer) -> "FusedOptimizer | None":
     own_step = vars(optimizer).get("step")
     if own_step is not None and getattr(own_step, "_wrapped_by_lr_sched", None) is not True:
         return None
-    if getattr(type(optimizer).step, "hooked", None) is not True:
+    if not all(_is_torchs(getattr(type(optimizer), name)) for name in ("step", "zero_grad")):
         return None
     return FusedOptimizer(optimizer) if all(map(_is_fusable, optimizer.param_groups)) else None
+
+
+def _is_torchs(method: Any) -> bool:
+    """False if something, such as a test's mock, has replaced the method on its class."""
+    code = getattr(inspect.unwrap(method), "__code__", None) if inspect.isfunction(method) else None
+    return code is not None and code.co_filename.startswith(torch.optim.__path__[0])
 
 
 def match_strides(optimizer: Optimizer) -> None:

@@ -14,7 +14,8 @@ from treadle.containers import map_tensors
 from treadle.data.adapt import as_source, as_training_source, split_loaders
 from treadle.data.source import BatchSource, Pass, Shard
 from treadle.distributed import wire
-from treadle.distributed.lockstep import in_lockstep
+from treadle.distributed.lockstep import Lockstep
+from treadle.distributed.strategy import Strategy
 from treadle.errors import ConfigurationError
 from treadle.randomness import derive, reseed
 
@@ -30,8 +31,10 @@ def share_of(count: int, share: float) -> int:
 class Loaders:
     """`stage` is train, val, test or predict. Nothing is asked for until `load`."""
 
-    def __init__(self, stage: str, passed: Any) -> None:
+    def __init__(self, stage: str, strategy: Strategy, passed: Any, earlier: Any) -> None:
         self.stage, self._passed, self.was_passed = stage, passed, passed is not None
+        self._earlier = earlier  # Passed to an earlier call; it serves where nothing else does.
+        self.lockstep = Lockstep(strategy)
         self.loaded = False
         self.given: Any = None
         """As the user passed or returned them."""
@@ -40,10 +43,12 @@ class Loaders:
         """Batches in a pass of the rank that has most, within the limit; `None` if unknown."""
         self.limits: list[int | None] = []
         """Where a pass is cut off. `None` for a stream that runs until it ends."""
+        self.fewest: list[float] = []
+        """Batches of the rank that has fewest; infinite if unknown."""
         self.one_shot: list[bool] = []
 
     def is_defined(self, run: "Run") -> bool:
-        return self.was_passed or self._owner(run) is not None
+        return self.was_passed or self._earlier is not None or self._owner(run) is not None
 
     def load(self, run: "Run") -> None:
         self.close()
@@ -54,9 +59,11 @@ class Loaders:
             # The same on all ranks and after a resume, for loaders that split at random.
             reseed(derive(run.progress.seed, "load", self.stage, run.progress.loaded_at))
             self.given = self._ask(run, owner)
+        if self.given is None and owner is None:
+            self.given = self._earlier
         self.loaded = True
         self.sources = [] if self.given is None or not limit else self._adapted(run)
-        self.counts, self.limits = [], []
+        self.counts, self.limits, self.fewest = [], [], []
         for source in self.sources:
             self._measure(run, source, limit)
 
@@ -78,7 +85,7 @@ class Loaders:
         batches = run.profiler.batches(run.profiler.timed("data", source.open)(plan))
         if strategy.connected and (training or borrow):
             counted = source.exact_count and self.counts[place] is not None
-            batches = in_lockstep(batches, strategy, counted=counted, borrow=borrow)
+            batches = self.lockstep.padded(batches, counted=counted, borrow=borrow)
         return batches if limit is None else islice(batches, max(0, limit - start))
 
     def close(self) -> None:
@@ -132,7 +139,12 @@ class Loaders:
 
     def _measure(self, run: "Run", source: BatchSource, limit: float) -> None:
         own = source.count(self._shard(run))
-        most = run.strategy.host_reduce([math.inf if own is None else own], maximum=True)[0]
+        bounds = [
+            math.inf if own is None else own,
+            -own if own is not None and source.exact_count else -math.inf,
+        ]
+        most, negated_least = run.strategy.host_reduce(bounds, maximum=True)
+        self.fewest.append(-negated_least)
         count = None if most == math.inf else int(most)
         cut: int | None = None
         if isinstance(limit, int):

@@ -23,7 +23,7 @@ class LossWatch:
         self._places.append((self._progress.global_step, self._progress.batch))
 
     def check(self) -> None:
-        """Every rank calls this: one rank's NaN soon spoils all, and the first is the one to name."""
+        """Every rank calls this: one rank's NaN soon spoils all, and the first is to be named."""
         losses, places, self._losses, self._places = self._losses, self._places, [], []
         found = [
             (*at, loss)

@@ -61,11 +61,10 @@ class ManualUpdate(Update):
         return None if output is None else self._detached(output)
 
     def idle(self, borrowed: Any, index: int) -> None:
-        if borrowed is not None:
-            self._borrowing = True
-            with self._run.going_through_the_motions():
-                self._forward(borrowed, index)
-            self._borrowing = False
+        self._borrowing = True
+        with self._run.going_through_the_motions():
+            self._forward(borrowed, index)
+        self._borrowing = False
 
     def apply(self, index: int) -> bool:
         stepped, self._stepped = self._stepped, False

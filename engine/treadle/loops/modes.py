@@ -1,8 +1,5 @@
 """Layers that hooks freeze or thaw during a fit, which a resumed fit must find the same way."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from torch import nn
 
 from treadle.checkpoint.weights import plain_key
@@ -14,33 +11,29 @@ class ModeChanges:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._at_start: dict[str, bool] | None = None
-        self.fixed: dict[str, bool] | None = None
-        """The changes to report, while the live flags are not those of training."""
+        self.restored: dict[str, bool] = {}
+        """The changes in the checkpoint, to be made again when training begins."""
 
     def begin(self) -> None:
-        self._at_start, changes, self.fixed = self._flags(), self.fixed or {}, None
+        self._at_start = self._flags()
         for name, part in self._module.named_modules():
-            part.training = changes.get(f"{plain_key(name)}:training", part.training)
+            part.training = self.restored.get(f"{plain_key(name)}:training", part.training)
         for name, parameter in self._module.named_parameters():
-            if (key := f"{plain_key(name)}:requires_grad") in changes:
-                parameter.requires_grad_(changes[key])
+            if (key := f"{plain_key(name)}:requires_grad") in self.restored:
+                parameter.requires_grad_(self.restored[key])
 
     def changes(self) -> dict[str, bool]:
-        if self.fixed is not None or self._at_start is None:
-            return self.fixed or {}
+        if self._at_start is None:
+            return self.restored
         return {key: on for key, on in self._flags().items() if on != self._at_start.get(key, on)}
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        self.fixed = self.changes()
-        try:
-            yield
-        finally:
-            self.fixed = None
-
     def _flags(self) -> dict[str, bool]:
-        modules, parameters = self._module.named_modules(), self._module.named_parameters()
-        return {
-            **{f"{plain_key(name)}:training": part.training for name, part in modules},
-            **{f"{plain_key(name)}:requires_grad": p.requires_grad for name, p in parameters},
-        }
+        flags = {}
+        for path, part in self._module.named_modules():
+            path = plain_key(path)
+            flags[f"{path}:training"] = part.training
+            for name, parameter in part._parameters.items():
+                if parameter is not None:
+                    key = f"{path}.{name}" if path else name
+                    flags[f"{key}:requires_grad"] = parameter.requires_grad
+        return flags

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from treadle.checkpoint.plain import Omitted
+from treadle.containers import map_leaves
 from treadle.errors import ConfigurationError
 
 
@@ -65,6 +67,31 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
 
 def gradients_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
     return [p.grad for p in parameters_of(optimizers) if p.grad is not None]
+
+
+def scheduler_state(scheduler: Any) -> dict[str, Any]:
+    """Its `state_dict`, with that of any scheduler which it holds, as warm-up wrappers do."""
+    state: dict[str, Any] = map_leaves(scheduler.state_dict(), _is_scheduler, scheduler_state)
+    return state
+
+
+def load_scheduler_state(scheduler: Any, state: dict[str, Any]) -> None:
+    state, live = dict(state), scheduler.state_dict()
+    for key, value in live.items():
+        held = value if isinstance(value, list | tuple) else [value]
+        if key in state and held and all(map(_is_scheduler, held)):
+            for inner, saved in zip(
+                held, state[key] if held is value else [state[key]], strict=True
+            ):
+                load_scheduler_state(inner, saved)
+            state[key] = value
+    for key in Omitted.paths_in(state):  # Functions, which configure_optimizers has made anew.
+        state[key] = live.get(key)
+    scheduler.load_state_dict(state)
+
+
+def _is_scheduler(value: Any) -> bool:
+    return hasattr(value, "optimizer") and hasattr(value, "state_dict")
 
 
 def _config(given: Any, monitor: str | None, automatic: bool) -> SchedulerConfig:

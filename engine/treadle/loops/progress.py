@@ -22,6 +22,8 @@ class Progress:
     """`total_batches` at the last validation."""
     loaded_at: int = 0
     """The epoch in which the loaders were last asked for."""
+    hooks_run: tuple[str, ...] = ()
+    """The hooks of this epoch's end that have been called."""
     evaluated_batches: int = 0
     """The step axis of values that evaluation logs per batch."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle import storage
 from treadle.checkpoint import files
-from treadle.checkpoint.latest import checkpoints_in, load_latest
+from treadle.checkpoint.latest import LAST, checkpoints_in, load_latest
 from treadle.errors import CheckpointError
 from treadle.loggers.folder import FolderLogger
 from treadle.messages import logger
@@ -24,6 +24,12 @@ class Start:
     path: str | None = None
     """`None` where a trainer continues its own last fit."""
     is_newest: bool = False
+    is_named: bool = False
+    """The user gave its path, and may do so again, so it is never deleted."""
+    cut_off: frozenset[str] = frozenset()
+    """Newer files that the stopped run left, which the resumed one may write again."""
+    stays_in_place: bool = False
+    """Whether the loggers go on in the folders that they had."""
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
@@ -41,10 +47,11 @@ def find_start(trainer: "Trainer", ckpt_path: str, *, fitting: bool) -> Start | 
             return None
     else:
         path = _best(trainer) if ckpt_path == "best" else absolute(ckpt_path)
-        start = Start(files.load(path), path)
+        start = Start(files.load(path), path, is_named=ckpt_path != "best")
         if fitting and "save" in start.saved.get("treadle", {}):
             newest = checkpoints_in([posixpath.dirname(path)])[0][1]
-            start.is_newest = newest == path or _was_written_with(start, newest)
+            is_last = posixpath.basename(path) == LAST
+            start.is_newest = is_last or newest == path or _was_written_with(start, newest)
     if fitting and "optimizer_states" not in start.saved:
         raise CheckpointError(
             f"{start.path} holds weights only, so a fit cannot resume from it. To start from "
@@ -58,6 +65,8 @@ def continue_in_place(trainer: "Trainer", start: Start) -> None:
     if not start.is_newest or start.path is None:
         return
     own, folder = start.saved.get("treadle", {}), posixpath.dirname(start.path)
+    found = [path for _, path in checkpoints_in([folder])]
+    start.cut_off = frozenset(found[: found.index(start.path)])
     save = own.get("save", {"paths": []})
     unmoved = start.path in save["paths"]
     if unmoved and not trainer.strategy.sharded:
@@ -75,6 +84,7 @@ def continue_in_place(trainer: "Trainer", start: Start) -> None:
             continues = continues or folder == storage.join(earlier, "checkpoints")
             if continues and not one.has_fixed_version and storage.exists(earlier):
                 one.use_version(state["version"])
+            start.stays_in_place = absolute(one.log_dir) == earlier and storage.exists(earlier)
 
 
 def _latest(trainer: "Trainer", *, resumable: bool) -> Start | None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from treadle.datamodule import DataModule
     from treadle.distributed.batchnorm import SharedBatchNorm
     from treadle.distributed.fsdp import Sharding
+    from treadle.loops.resuming import Start
     from treadle.loops.saving import Saver
     from treadle.loops.update import Update
     from treadle.module import Module
@@ -65,6 +66,9 @@ class Run:
         self.sharding: Sharding | None = None
         self.batch_norm: SharedBatchNorm | None = None
         self.cleanup = ExitStack()
+        self.start: Start | None = None
+        self.held_state: dict[str, Any] | None = None
+        """What a validation has set aside of the state of training."""
         self.seed = 0
         """For this run's draws. Data is always set up under the fit's, which `progress` has."""
         self.start_tallies()
@@ -221,6 +225,7 @@ class Run:
             row = {key: float(value) for key, value in values.items()}
             row.setdefault("epoch", self.progress.epoch)
             step = max(self.progress.global_step - 1, 0) if step is None else step
+            step = int(row.pop("step", step))  # A value logged as "step" sets the axis.
             for logger in self.trainer.loggers:
                 logger.log_metrics(dict(row), step=step)
 

@@ -38,6 +38,5 @@ def _new_value(run: "Run", config: SchedulerConfig) -> float | None:
                 raise error
             warnings.warn(str(error), stacklevel=2)
         return None
-    value, moment = measurement
-    seen, config.measured_at = config.measured_at, moment
-    return None if moment == seen else value
+    seen, config.measured_at = config.measured_at, measurement.moment
+    return None if measurement.moment == seen else measurement.value

@@ -24,10 +24,11 @@ from treadle.loops.compiled import CompiledUpdate, compile_children
 from treadle.loops.evaluation import Evaluation
 from treadle.loops.fit import FitLoop
 from treadle.loops.manual import ManualUpdate
-from treadle.loops.progress import Status
+from treadle.loops.progress import NEW, Status
 from treadle.loops.resuming import Start
 from treadle.loops.run import Run
 from treadle.loops.saving import Saver
+from treadle.module import modules_in
 from treadle.randomness import derive, draw_seed, generators_preserved
 from treadle.settings import Settings
 
@@ -106,7 +107,6 @@ class Session:
             if "torch._dynamo" not in sys.modules:
                 undo.callback(_free_frames_held_by_imports)
             undo.callback(run.release)
-            undo.callback(vars(module).__setitem__, "_run", module._run)
             if not new_seed:  # Evaluating leaves the generators exactly as it found them.
                 undo.enter_context(generators_preserved(device))
             run.seed = draw_seed()
@@ -166,6 +166,7 @@ class Session:
             run.progress.seed = run.seed
         if fitting:
             run.seed = run.progress.seed
+        run.start = start
         trainer.ckpt_path = start.path if start else None
         return start
 
@@ -173,9 +174,8 @@ class Session:
         run, module, datamodule = self.run, self.run.module, self.run.datamodule
         # The fit's seed on every rank, so that a random split is the same wherever it is made.
         run.reseed_batch(derive(run.progress.seed, "setup"), 0)
-        if datamodule is not None and not getattr(datamodule, f"has_setup_{self.fn}"):
-            call(datamodule, "setup", self.fn)
-            datamodule.record_call("setup", self.fn)
+        if datamodule is not None:
+            datamodule.set_up_once(self.fn, run.strategy.shard)
         run.hooks.fire("setup", self.fn)
         call(module, "configure_model")
         if run.precision == "64-true":
@@ -186,7 +186,10 @@ class Session:
             source = "its present weights" if start is None else f"the checkpoint {start.path}"
             messages.logger.info("Running %s on %s with %s", self.fn, type(module).__name__, source)
         self._place()
-        vars(module)["_run"] = run
+        for part in modules_in(module):
+            part.trainer = self.trainer
+            self._undo.callback(vars(part).__setitem__, "_run", part._run)
+            vars(part)["_run"] = run
 
     def _place(self) -> None:
         """Move the module to this rank's device, until the run ends."""
@@ -221,13 +224,22 @@ class Session:
         run, own = self.run, start.saved.get("treadle", {})
         state.restore_training(run, start.saved)
         if "progress" in own:
-            run.modes.fixed = own["modes"]
-            state.restore_loop(run, own if start.path else {**own, "loggers": []})
+            run.modes.restored = own["modes"]
+            if start.path is None or (start.stays_in_place and self._is_finished(own)):
+                own = {**own, "loggers": []}  # Later rows, such as a test's, are then to stay.
+            state.restore_loop(run, own)
             state.restore_data(run, own)
         if start.path is not None and run.strategy.is_global_zero:
             step, epoch = run.progress.global_step, run.progress.epoch
             messages.logger.info("Resuming from step %d (epoch %d): %s", step, epoch, start.path)
         start.saved.clear()  # It is as large as the model and its optimizers.
+
+    def _is_finished(self, own: dict[str, Any]) -> bool:
+        """Whether the saved fit has reached this one's limits, and has nothing left to log."""
+        progress, settings = self.run.progress, self.run.settings
+        epochs = -1 if settings.max_epochs is None else settings.max_epochs
+        at_limit = 0 <= settings.max_steps <= progress.global_step or 0 <= epochs <= progress.epoch
+        return at_limit and (progress.phase == NEW or own.get("has_ended", False))
 
     def _log_hyperparameters(self) -> None:
         owners = [one for one in (self.run.datamodule, self.run.module) if one is not None]

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.checkpoint.plain import Omitted
 from treadle.checkpoint.shards import divided_like, local_part
 from treadle.checkpoint.weights import load_weights, restore_datamodule, restore_module, weights_of
 from treadle.containers import map_tensors
 from treadle.errors import CheckpointError
 from treadle.hook_table import call
-from treadle.loops.optimizers import parameters_of
+from treadle.loops.optimizers import load_scheduler_state, parameters_of, scheduler_state
 from treadle.loops.progress import BATCHES, DONE, NEW, Progress
 from treadle.loops.run import Run
 from treadle.metrics import objects
@@ -43,11 +42,11 @@ def collect(run: Run, *, weights_only: bool = False, hooks: bool = True) -> dict
             saved[f"{prefix}hyper_parameters"] = dict(owner.hparams)
     if update is not None and not weights_only:
         saved["optimizer_states"] = [optimizer.state_dict() for optimizer in update.optimizers]
-        saved["lr_schedulers"] = [config.scheduler.state_dict() for config in update.schedulers]
+        saved["lr_schedulers"] = [scheduler_state(config.scheduler) for config in update.schedulers]
         if update.loss_scale is not None:
             saved["MixedPrecision"] = update.loss_scale.state_dict()
-        states = {key: call(one, "state_dict") for key, one in _keyed_callbacks(run).items()}
-        saved["callbacks"] = {key: s for key, s in states.items() if isinstance(s, dict) and s}
+        states = {key: _own_state(one) for key, one in _keyed_callbacks(run).items()}
+        saved["callbacks"] = {key: state for key, state in states.items() if state}
         saved["treadle"].update(run.final_state or loop_state(run))
     if hooks:
         if own := call(datamodule, "state_dict"):
@@ -65,16 +64,38 @@ def loop_state(run: Run) -> dict[str, Any]:
     run.close_step()
     loaders, timed = run.loaders["train"], run.settings.max_time is not None
     loggers = run.trainer.loggers if run.strategy.is_global_zero else []
+    training = dict(run.held_state or _disturbed_by_validation(run))
     return {
         "progress": dataclasses.asdict(run.progress),
         "seconds": run.earlier_seconds + run.seconds if timed else 0.0,
         "batches": loaders.counts[0] if loaders.counts else None,
         "is_last_batch": run.is_last_batch,
-        "modes": run.modes.changes(),
+        "modes": training.pop("modes"),
         "plateaus": [config.measured_at for config in run.update.schedulers],
-        "loggers": [[type(logger).__name__, call(logger, "state_dict")] for logger in loggers],
-        "ranks": run.strategy.gather_objects(_rank_state(run)),
+        "loggers": [[type(logger).__name__, _own_state(logger)] for logger in loggers],
+        "ranks": run.strategy.gather_objects({**training, **_rank_state(run)}),
     }
+
+
+@contextmanager
+def held_during_validation(run: Run) -> Iterator[None]:
+    """So that a checkpoint from one of validation's hooks holds what training had."""
+    run.held_state = _disturbed_by_validation(run)
+    try:
+        yield
+    finally:
+        run.held_state = None
+
+
+def _disturbed_by_validation(run: Run) -> dict[str, Any]:
+    gathered = {path: objects.state_of(m) for path, m in objects.metrics_in(run.module).items()}
+    copies = map_tensors(gathered, Tensor.clone)
+    return {"modes": run.modes.changes(), "row": dict(run.metrics.row), "objects": copies}
+
+
+def _own_state(owner: object) -> dict[str, Any]:
+    state = call(owner, "state_dict")
+    return state if isinstance(state, dict) else {}
 
 
 def _rank_state(run: Run) -> dict[str, Any]:
@@ -82,9 +103,7 @@ def _rank_state(run: Run) -> dict[str, Any]:
     sources, window = run.loaders["train"].sources, run.update.window
     gathered = {
         "metrics": run.metrics.state_dict(),
-        "row": run.metrics.row,
         "tallies": [scope.tally.state(run.module) for scope in (run.batch_scope, run.epoch_scope)],
-        "objects": {k: objects.state_of(m) for k, m in objects.metrics_in(run.module).items()},
         "outputs": run.outputs,
         "data": sources[0].state_dict() if sources else {},
         "window": {"samples": window.samples, "unit": window.unit, "outputs": window.batches},
@@ -130,8 +149,7 @@ def restore_training(run: Run, saved: dict[str, Any], *, hooks: bool = True) -> 
         for optimizer, state in zip(update.optimizers, saved["optimizer_states"], strict=True):
             optimizer.load_state_dict(_divided_state(optimizer, state))
         for config, state in zip(update.schedulers, saved["lr_schedulers"], strict=True):
-            omitted = Omitted.paths_in(state)  # Functions, which configure_optimizers made anew.
-            config.scheduler.load_state_dict({k: v for k, v in state.items() if k not in omitted})
+            load_scheduler_state(config.scheduler, state)
     except ValueError as error:
         raise CheckpointError(
             f"The checkpoint's optimizers or schedulers are not those of configure_optimizers "
@@ -204,6 +222,8 @@ def rolled_back(run: Run, *, whole: bool) -> Iterator[None]:
     loop = live.pop("treadle")
     before = map_tensors(live, lambda tensor: tensor.detach().clone())
     yield
+    for optimizer, saved in zip(run.trainer.optimizers, before["optimizer_states"], strict=True):
+        del optimizer.param_groups[len(saved["param_groups"]) :]
     if whole:
         restore_model(run, before)
         restore_loop(run, loop)

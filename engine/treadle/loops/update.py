@@ -47,7 +47,7 @@ class Update(ABC):
 
     @abstractmethod
     def idle(self, borrowed: Any, index: int) -> None:
-        """Take part in a step for which this rank has no batch."""
+        """Take part, with no weight, in a step for which this rank has no batch."""
 
     @abstractmethod
     def apply(self, index: int) -> bool:

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,16 @@ if TYPE_CHECKING:
 # The arguments of `Module.log`, less the value and the batch size.
 Request = tuple[str, bool, bool | None, bool | None, bool | None, Any, bool, bool, bool]
 _is_compiling = torch.compiler.is_compiling
+
+
+class Measurement(NamedTuple):
+    value: float
+    moment: tuple[int, int]
+    """Of the weights that gave it."""
+    per_step: bool
+    """The training step logs it, so its latest value always counts."""
+    averaged: bool
+    """It also becomes an epoch mean, at the end of the training epoch."""
 
 
 @dataclass(slots=True)
@@ -62,6 +72,7 @@ class Metrics:
         """Calls made inside compiled code, which the loop replays after it."""
         self._on_bar: set[str] = set()
         self._for_loggers: set[str] = set()
+        self._averaged: set[str] = set()
         self._synced: dict[str, str] = {}
         # When each value was measured; `None` for those that every training step renews.
         self._moments: dict[str, tuple[int, int] | None] = {}
@@ -80,8 +91,7 @@ class Metrics:
         if isinstance(value, Tensor) and not value.ndim:
             value = value.detach().clone()  # The caller may go on to change it in place.
         elif objects.is_metric(value):
-            if route.epoch_key is not None:
-                scope.tally.objects[route.epoch_key] = value
+            scope.tally.objects[route.epoch_key or f"{request[0]} per step"] = value
             if route.shown_as and value._forward_cache is not None:
                 self._show(route, _scalar(request[0], value._forward_cache))
             return
@@ -155,16 +165,17 @@ class Metrics:
                     series.setdefault(key, Series(reduction)).merge(part)
         return {key: float(one.result()) for key, one in series.items()}  # type: ignore[arg-type]
 
-    def measurement(self, key: str) -> tuple[float, tuple[int, int]] | None:
-        """A value as all ranks agree on it, and the moment of the weights that gave it."""
+    def measurement(self, key: str) -> Measurement | None:
+        """A value as all ranks agree on it. Every rank calls this."""
         value = self.merged({key: self.latest[key]} if key in self.latest else {}).get(key)
         if value is None:
             return None
-        return value, self._moments.get(key) or self._progress.moment
-
-    def is_per_step(self, key: str) -> bool:
-        """Whether the training step logs this, so that its latest value always counts."""
-        return self._moments.get(key) is None
+        own = [self._moments.get(key)] if key in self.latest else []
+        averaged = f"{key}_epoch" in self._averaged
+        ranks = self._strategy.gather_objects((own, averaged))
+        moments = [moment for found, _ in ranks for moment in found]
+        moment = self._progress.moment if None in moments else max(moments)
+        return Measurement(value, moment, None in moments, any(flag for _, flag in ranks))
 
     def callback_metrics(self) -> dict[str, Tensor]:
         for key, value in self.latest.items():
@@ -186,12 +197,14 @@ class Metrics:
             "on_bar": sorted(self._on_bar),
             "for_loggers": sorted(self._for_loggers),
             "synced": dict(self._synced),
+            "averaged": sorted(self._averaged),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.latest.clear()
         self.latest.update(state["latest"])
         self._moments, self._synced = dict(state["moments"]), dict(state["synced"])
+        self._averaged = set(state["averaged"])
         self._on_bar, self._for_loggers = set(state["on_bar"]), set(state["for_loggers"])
 
     def _show(self, route: _Route, value: Any) -> None:
@@ -235,6 +248,8 @@ class Metrics:
             route.epoch_key = f"{name}_epoch{suffix}" if on_step else plain
             route.series = scope.tally.series_for(route.epoch_key, reduction)
             scope.tally.labels[route.epoch_key] = Label(plain, prog_bar, logger)
+            if scope.training:
+                self._averaged.add(route.epoch_key)
             if not scope.per_batch:  # Later hooks of the same event can read it at once.
                 route.shown_as = (plain,)
         return route

@@ -74,7 +74,8 @@ class Tally:
             self.objects = {**merged.objects, **self.objects}
         values = {key: series.result() for key, series in merged.series.items()}
         # Metric objects merge ranks themselves, so all ranks must compute them in one order.
-        values.update({k: objects.compute(k, self.objects[k]) for k in sorted(self.objects)})
+        reported = sorted(self.objects.keys() & self.labels.keys())
+        values.update({key: objects.compute(key, self.objects[key]) for key in reported})
         return {key: value for key in self.labels if (value := values.get(key)) is not None}
 
     def reset_objects(self) -> None:
