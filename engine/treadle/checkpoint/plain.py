@@ -125,7 +125,8 @@ class Flattener:
             return "defaultdict", value.default_factory.__name__, dict(value)  # type: ignore[union-attr]
         if isinstance(value, Mapping):
             return "", None, dict(value)
-        for base in (int, float, str, list, tuple):
+        bases: tuple[Any, ...] = (int, float, str, list, tuple)
+        for base in bases:
             if isinstance(value, base):
                 return "", None, base(value)
         if (name := _stock_name(value)) is not None:

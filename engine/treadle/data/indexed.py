@@ -57,13 +57,13 @@ class TensorSource(_OrderedSource):
 
     def open(self, plan: Pass) -> Iterator[Any]:
         dataset: Any = self._loader.dataset
-        rows = None
+        rows, length = None, len(self._loader.dataset)  # type: ignore[arg-type]
         while type(dataset) is Subset:
             indices = _as_rows(dataset.indices, len(dataset.dataset))
             rows, dataset = indices if rows is None else indices[rows], dataset.dataset
         tensors = self._placed(_tensors(dataset), plan.device)
         order = self._order.open(plan, as_tensors=True)
-        batches = _cut(tensors, order, rows, len(self._loader.dataset))  # type: ignore[arg-type]
+        batches = _cut(tensors, order, rows, length)
         return (batch[0] for batch in batches) if type(dataset) is Tensor else batches
 
     def close(self) -> None:

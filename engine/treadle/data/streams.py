@@ -40,7 +40,7 @@ class Stream(BatchSource):
     def __init__(self, iterable: Iterable[Any], pass_seed: Tensor | None = None) -> None:
         """`pass_seed` tells workers that outlive a pass the seed of the next."""
         self._iterable, self._pass_seed = iterable, pass_seed
-        holders = [iterable]
+        holders: list[Any] = [iterable]
         if isinstance(iterable, DataLoader) and not iterable.num_workers:
             holders.append(iterable.dataset)  # With workers, only their copies would advance.
         stateful = (

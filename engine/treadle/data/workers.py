@@ -42,7 +42,7 @@ def seed_each_pass(loader: DataLoader[Any]) -> Tensor | None:
     """Persistent workers are seeded only once. Make them follow the seed in the returned cell."""
     if not loader.persistent_workers:
         return None
-    cell = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+    cell: Tensor = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
     loader.worker_init_fn = partial(_follow_seed, cell, loader.worker_init_fn)
     return cell
 

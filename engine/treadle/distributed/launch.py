@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -40,7 +40,7 @@ def on_every_rank(strategy: Strategy, job: Callable[[], _Result]) -> _Result:
     threads = max(1, torch.get_num_threads() // ranks)
     with tempfile.TemporaryDirectory(prefix="treadle-ranks-") as folder:
         # On one node the ranks meet in a file, so nothing listens for the network.
-        meeting: Callable[[], dist.Store] = partial(_file_store, folder, ranks)
+        meeting: Callable[[], Any] = partial(_file_store, folder, ranks)
         if strategy.num_nodes > 1:
             meeting = partial(_network_store, next(_LAUNCH_NUMBERS))
         as_rank = partial(_as_rank, strategy, job, meeting, threads)
@@ -63,7 +63,7 @@ def on_every_rank(strategy: Strategy, job: Callable[[], _Result]) -> _Result:
 def _as_rank(
     strategy: Strategy,
     job: Callable[[], _Result],
-    meeting: Callable[[], dist.Store],
+    meeting: Callable[[], Any],
     threads: int,
     place: Place,
 ) -> _Result:
@@ -83,20 +83,20 @@ def _as_rank(
         torch.set_num_threads(threads_before)
 
 
-def _file_store(folder: str, ranks: int) -> dist.Store:
-    return dist.FileStore(str(Path(folder, "meeting")), ranks)
+def _file_store(folder: str, ranks: int) -> Any:
+    return dist.FileStore(str(Path(folder, "meeting")), ranks)  # type: ignore[attr-defined]
 
 
-def _network_store(launch: int) -> dist.Store:
+def _network_store(launch: int) -> Any:
     """Each call of the trainer has its own keys, or a quick node would read the last call's."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return dist.PrefixStore(f"launch{launch}", _tcp_store(address, port, os.environ["RANK"]))
+    return dist.PrefixStore(f"launch{launch}", _tcp_store(address, port, os.environ["RANK"]))  # type: ignore[attr-defined]
 
 
 @cache
-def _tcp_store(address: str, port: int, rank: str) -> dist.Store:
+def _tcp_store(address: str, port: int, rank: str) -> Any:
     """Kept for the life of the process: rank 0's is the server."""
-    return dist.TCPStore(address, port, is_master=rank == "0", wait_for_workers=False)
+    return dist.TCPStore(address, port, is_master=rank == "0", wait_for_workers=False)  # type: ignore[attr-defined]
 
 
 def _join_launched(strategy: Strategy) -> None:

@@ -84,7 +84,7 @@ class Strategy:
         """Whether the weights are divided over the ranks now."""
         return self.connected and self.name == "fsdp"
 
-    def connect(self, store: dist.Store | None = None) -> None:
+    def connect(self, store: Any = None) -> None:
         """Join the other ranks, through `store` or else as the environment says."""
         device = self.root_device
         if device.type == "cuda":
