@@ -251,12 +251,14 @@ assert "torch" not in sys.modules
 from treadle import Trainer
 heavy = "prefect dvc boto3 pydantic torchmetrics torchvision rich torch._dynamo".split()
 assert not sys.modules.keys() & heavy, sys.modules.keys() & heavy
+import torch
 from tests.engine.models import Regressor, pairs
 from treadle.callbacks import EarlyStopping, WeightAveraging
 gc.disable()
 alive = []
-for _ in range(20):
-    model = Regressor()
+for number in range(20):
+    assert ("torch._dynamo" in sys.modules) == (number > 10)
+    model = Regressor(torch.optim.RMSprop if number == 10 else None)
     callbacks = [EarlyStopping("val_loss"), WeightAveraging()]
     fitted = Trainer(max_epochs=1, accelerator="cpu", callbacks=callbacks, profiler="simple")
     fitted.fit(model, pairs(), pairs())

@@ -1,7 +1,7 @@
 """Sources for a `DataLoader` over an indexed data set."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sized
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -57,9 +57,9 @@ class TensorSource(_OrderedSource):
 
     def open(self, plan: Pass) -> Iterator[Any]:
         dataset: Any = self._loader.dataset
-        rows, length = None, len(self._loader.dataset)  # type: ignore[arg-type]
+        rows, length = None, len(dataset)
         while type(dataset) is Subset:
-            indices = _as_rows(dataset.indices, len(dataset.dataset))
+            indices = _as_rows(dataset.indices, len(cast(Sized, dataset.dataset)))
             rows, dataset = indices if rows is None else indices[rows], dataset.dataset
         tensors = self._placed(_tensors(dataset), plan.device)
         order = self._order.open(plan, as_tensors=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.loops.fused import has_state
+from treadle.loops.fused import conform_state, has_state, state_for
 
 
 class Group(NamedTuple):
@@ -49,6 +49,7 @@ class Formulas:
             layout.append((trainable, not group["weight_decay"], not first))
         if layout != self._layout or optimizer.state is not self._state:
             self._layout, self._state = layout, optimizer.state
+            conform_state(optimizer)
             self._groups = [self._group(group) for group in optimizer.param_groups]
         if values != self._values:
             device = optimizer.param_groups[0]["params"][0].device
@@ -57,16 +58,13 @@ class Formulas:
         return self._groups, self._numbers
 
     def _group(self, group: dict[str, Any]) -> Group:
-        is_adam, states = "betas" in group, list[tuple[Tensor, ...]]()
+        is_adam = "betas" in group
         parameters = [parameter for parameter in group["params"] if parameter.requires_grad]
-        names = ("exp_avg", "exp_avg_sq") if is_adam else ("momentum_buffer",) * has_state(group)
-        for parameter in parameters:
-            state = self._optimizer.state[parameter] if names else {}
-            if is_adam:
-                step = torch.as_tensor(state.get("step", 0))
-                state["step"] = step.to(parameter.device, torch.float32)
-            state.update({name: torch.zeros_like(parameter) for name in names if name not in state})
-            states.append(tuple(state[name] for name in (*names, *["step"] * is_adam)))
+        names = ("exp_avg", "exp_avg_sq", "step") if is_adam else ("momentum_buffer",)
+        states = [
+            tuple(state_for(self._optimizer, group, p)[name] for name in names if has_state(group))
+            for p in parameters
+        ]
         for tensor in (*parameters, *(tensor for state in states for tensor in state)):
             if tensor.is_cuda:  # A CUDA graph may change in place only what never moves.
                 torch._dynamo.mark_static_address(tensor, guard=False)

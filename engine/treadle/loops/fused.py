@@ -47,6 +47,14 @@ def match_strides(optimizer: Optimizer) -> None:
                     state[name] = _laid_out_like(parameter, value)
 
 
+def conform_state(optimizer: Optimizer) -> None:
+    """Put loaded state in the form that the kernels need."""
+    match_strides(optimizer)
+    for parameter, state in optimizer.state.items():
+        if "step" in state:
+            state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
+
+
 class FusedOptimizer:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -84,7 +92,7 @@ class FusedOptimizer:
             self._checked_state, self._checked_groups = optimizer.state, len(groups)
             self._fusable = all(map(_is_fusable, groups))
             if self._fusable:
-                self._conform_state()
+                conform_state(optimizer)
         return self._fusable and not (
             optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
@@ -92,14 +100,8 @@ class FusedOptimizer:
             or _global_optimizer_post_hooks
         )
 
-    def _conform_state(self) -> None:
-        match_strides(self.optimizer)
-        for parameter, state in self.optimizer.state.items():
-            if "step" in state:
-                state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
-
     def _work(self) -> list[tuple[Any, list[Tensor], list[Tensor], list[Any]]] | None:
-        """Each group's tensors; `None` until the optimizer has made its state for all of them."""
+        """Each group's tensors; `None` if this step needs the optimizer's own code."""
         work, all_state = [], self.optimizer.state
         for group in self.optimizer.param_groups:
             parameters, gradients = [], []
@@ -115,7 +117,9 @@ class FusedOptimizer:
                 gradients.append(gradient)
             states = [all_state.get(p) for p in parameters] if has_state(group) else []
             if not all(states):
-                return None
+                if group.get("dampening"):  # Its first step is not one from a velocity of zero.
+                    return None
+                states = [state_for(self.optimizer, group, p) for p in parameters]
             if parameters:
                 work.append((group, parameters, gradients, states))
         return work
@@ -123,6 +127,17 @@ class FusedOptimizer:
 
 def has_state(group: dict[str, Any]) -> bool:
     return "betas" in group or group["momentum"] != 0
+
+
+def state_for(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """A parameter's state, made as the optimizer's first step would make it."""
+    state: dict[str, Any] = optimizer.state[parameter]
+    names = ["momentum_buffer"]
+    if "betas" in group:
+        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        state.setdefault("step", torch.zeros((), dtype=torch.float32, device=parameter.device))
+    state.update({name: torch.zeros_like(parameter) for name in names if name not in state})
+    return state
 
 
 def _is_fusable(group: dict[str, Any]) -> bool:

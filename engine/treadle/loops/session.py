@@ -1,11 +1,8 @@
 """Everything around the loops: preparing a run on one rank, and cleaning up after it."""
 
-import gc
-import os
-import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -24,13 +21,13 @@ from treadle.loops.compiled import CompiledUpdate, compile_children
 from treadle.loops.evaluation import Evaluation
 from treadle.loops.fit import FitLoop
 from treadle.loops.manual import ManualUpdate
+from treadle.loops.process import dynamo_put_off, global_settings
 from treadle.loops.progress import NEW, Status
 from treadle.loops.resuming import Start
 from treadle.loops.run import Run
 from treadle.loops.saving import Saver
 from treadle.module import modules_in
 from treadle.randomness import derive, draw_seed, generators_preserved
-from treadle.settings import Settings
 
 
 class Session:
@@ -104,14 +101,13 @@ class Session:
         run, trainer, module, undo = self.run, self.trainer, self.run.module, self._undo
         device = run.strategy.root_device
         with undo:
-            if "torch._dynamo" not in sys.modules:
-                undo.callback(_free_frames_held_by_imports)
+            undo.enter_context(dynamo_put_off())
             undo.callback(run.release)
             if not new_seed:  # Evaluating leaves the generators exactly as it found them.
                 undo.enter_context(generators_preserved(device))
             run.seed = draw_seed()
             undo.enter_context(generators_preserved(device))
-            undo.enter_context(_global_settings(run.settings, run.precision))
+            undo.enter_context(global_settings(run.settings, run.precision))
             run.hooks = HookTable(trainer, module, trainer.callbacks, run.profiler.timed)
             run.saver = Saver(run)
             try:
@@ -265,36 +261,6 @@ class Session:
     def _finalize_loggers(self, status: str) -> None:
         for logger in self.trainer.loggers if self.trainer.is_global_zero else ():
             logger.finalize(status)
-
-
-def _free_frames_held_by_imports() -> None:
-    """The first optimizer imports dynamo, which leaves cycles that hold our frames and model."""
-    if "torch._dynamo" in sys.modules:
-        gc.collect()
-
-
-@contextmanager
-def _global_settings(settings: Settings, precision: str) -> Iterator[None]:
-    cudnn = torch.backends.cudnn
-    with ExitStack() as undo:
-        if precision == "64-true":
-            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(torch.float64)
-        if settings.deterministic is not None:
-            undo.callback(
-                torch.use_deterministic_algorithms,
-                torch.are_deterministic_algorithms_enabled(),
-                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-            )
-            warn_only = settings.deterministic == "warn"
-            torch.use_deterministic_algorithms(bool(settings.deterministic), warn_only=warn_only)
-        if settings.deterministic and "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
-            undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
-            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        if settings.benchmark is not None or settings.deterministic:
-            undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-            cudnn.benchmark = bool(settings.benchmark)
-        yield
 
 
 def _results_table(fn: str, results: list[dict[str, float]]) -> str:
