@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.processes import is_alive, kill_tree, wait_for
 from tests.tasks.projects import change, command, create, environment, figures, run_stages
-from treadle import checkpoint
+from treadle import checkpoint, storage
 from treadle_tasks import layout
 
 # 100 steps, five an epoch. It counts them, and waits at one while a file tells it to.
@@ -179,14 +179,16 @@ def test_a_built_in_recipe_killed_at_random_moments_gives_the_same_files(tmp_pat
     command(whole, "treadle", "stage", "fit")
 
     def states():
-        return [file.stat().st_mtime_ns for file in (root / layout.RESUME).glob("*/last.ckpt")]
+        return [e.tag for e in storage.walk(root / layout.RESUME) if e.name.endswith("last.ckpt")]
 
+    logs = ""
     for _ in range(3):
         before = states()
         with started(root, "treadle", "stage", "fit") as stage:
             wait_for(lambda: stage.poll() == 0 or states() != before, "new state", interval=0.01)  # noqa: B023
             time.sleep(moments.uniform(0, 0.1))
-    command(root, "treadle", "stage", "fit")
+        logs += (root / "log").read_text()
+    assert "Resuming from step" in logs + command(root, "treadle", "stage", "fit")
     assert figures(root, "fit") == figures(whole, "fit")
     for path in (layout.MODEL, layout.CURVES):
         assert (root / path).read_bytes() == (whole / path).read_bytes()

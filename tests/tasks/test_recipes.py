@@ -238,6 +238,19 @@ def test_a_warm_start_takes_weights_that_fit_and_says_when_they_do_not(photos, t
     assert "Starting from fresh weights" in capsys.readouterr().out
 
 
+def test_a_warm_start_survives_a_growing_table_but_not_a_new_category(houses, tmp_path, capsys):
+    root, stages = copy(houses, tmp_path), layout.STAGES[:3]
+    file, start = root / "data/sample/houses.csv", str(houses / layout.MODEL)
+    frame = pd.read_csv(file)
+    change(root, {"model.init_from": start, "optimizer.lr": 1e-9, "trainer.max_epochs": 1})
+    pd.concat([frame, frame.assign(area=frame.area * 2)]).to_csv(file, index=False)
+    after = predictions(run_stages(root, *stages), file, tmp_path).prediction
+    np.testing.assert_allclose(after, predictions(houses, file, tmp_path).prediction, rtol=1e-3)
+    pd.concat([frame, frame.assign(district="moon")]).to_csv(file, index=False)
+    run_stages(root, *stages)
+    assert "lacks categories that the data now has" in capsys.readouterr().out
+
+
 def test_a_torchvision_backbone_starts_from_a_file_of_weights(photos, tmp_path):
     from torchvision import models
 

@@ -63,7 +63,7 @@ def _encoding(prepared: Prepared, column: Json, train: Array) -> Json:
     encoding = {key: value for key, value in column.items() if key != "categories"}
     encoding["has_missing"] = len(cells) < len(train)
     if column["kind"] == "category":
-        common = sorted(_common_categories(column, cells))  # in an order that a warm start keeps
+        common = sorted(_common_categories(column, cells))
         if not common:
             print(
                 f"The column {column['name']!r} has no value twice, so nothing is learnt from it."

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import torch
 
-from treadle import Callback, Module, Trainer, checkpoint, seed_everything, storage
+from treadle import Callback, Trainer, checkpoint, seed_everything, storage
 from treadle.callbacks import EarlyStopping, ModelCheckpoint
 from treadle.errors import ConfigurationError
 from treadle_tasks import layout, recipes
 from treadle_tasks.data import Prepared, Splits, write_json
 from treadle_tasks.params import Params
 from treadle_tasks.recipes import Card, Recipe
-from treadle_tasks.recipes.card import load_model, save_model
+from treadle_tasks.recipes.card import save_model
 from treadle_tasks.recipes.history import History
+from treadle_tasks.recipes.warm_start import warm_start
 from treadle_tasks.stages import resume
 from treadle_tasks.stages.runner import Job
 
@@ -23,7 +24,10 @@ def run(job: Job) -> None:
     """Write the model, its curves and reports/fit.json."""
     params = job.params
     prepared, splits = Prepared(layout.PREPARED), Splits(layout.SPLITS)
-    recipe = recipes.for_card(Card.describe(params, prepared, splits))
+    card, weights = Card.describe(params, prepared, splits), None
+    if params.model.init_from:
+        card, weights = warm_start(card, Path(params.model.init_from))
+    recipe = recipes.for_card(card)
     device = _device(params, recipe)
     state = resume.folder_for(job, device)
     job.unfinished.callback(storage.remove_tree, layout.RESUME)
@@ -31,8 +35,9 @@ def run(job: Job) -> None:
     data = recipe.fit_data(prepared, splits, params.ranks)
     seed_everything(params.trainer.seed, verbose=False)
     module = recipe.module()
-    warm = params.model.init_from and _warm_start(module, recipe.card, Path(params.model.init_from))
-    if params.model.pretrained and not warm:
+    if weights is not None:
+        module.load_state_dict(weights)
+    elif params.model.pretrained:
         recipe.load_pretrained(module, params.model.pretrained)
 
     monitor, mode = recipe.monitor
@@ -117,22 +122,3 @@ def _trainer(params: Params, recipe: Recipe, device: str, callbacks: list[Callba
         enable_model_summary=False,
         default_root_dir=layout.WORK,
     )
-
-
-def _warm_start(module: Module, card: Card, path: Path) -> bool:
-    """Take an earlier model's weights, if they mean the same in this one."""
-    saved, earlier = load_model(path)
-
-    def shapes(weights: dict[str, torch.Tensor]) -> dict[str, object]:
-        return {key: getattr(value, "shape", None) for key, value in weights.items()}
-
-    if (earlier.recipe, earlier.classes) != (card.recipe, card.classes):
-        difference = "recipe or classes"
-    elif shapes(saved["state_dict"]) != shapes(module.state_dict()):
-        difference = "layers or inputs"
-    else:
-        module.load_state_dict(saved["state_dict"])
-        print(f"Starting from the weights in {path}.")
-        return True
-    print(f"Starting from fresh weights: the model in {path} has other {difference}.")
-    return False
