@@ -29,7 +29,7 @@ from benchmarks.workloads import NO_EXTRAS
 from treadle.solver import FeedForward
 
 PEER = "PINA"
-LEAST_SECONDS = 0.3
+LEAST_SECONDS = 0.8
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,7 @@ TENSOR_MEMBERS = {
     "one layer": (lambda: nn.Linear(4, 2), BATCHED),
     "batch norm": (lambda: layers(nn.BatchNorm1d(8), nn.ReLU()), BATCHED),
     "norms": (lambda: layers(nn.LayerNorm(8), nn.SiLU(), nn.RMSNorm(8), nn.PReLU()), BATCHED),
+    "gelus": (lambda: layers(nn.GELU(), nn.LayerNorm(8, bias=False), nn.GELU("tanh")), BATCHED),
     "axes": (lambda: layers(nn.Softmax(1), nn.Linear(8, 16), nn.GLU(1)), BATCHED),
     "convolutional": (convolutional, BATCHED),
     "residual": (Residual, BATCHED),

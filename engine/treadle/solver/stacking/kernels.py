@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import has_torch_function
 
 _MOST_NODES_FOR_A_DENSE_MATRIX = 256
+_MOST_VALUES_WITHOUT_ONEDNN = 1 << 14
 
 
 def for_each_member(shared: Tensor, stack: Tensor) -> Tensor:
@@ -66,6 +67,11 @@ def layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     return _scale_and_shift(F.layer_norm(x, shape, eps=eps), weight, bias)
+
+
+def layer_norm_of_columns(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    normal = F.layer_norm(x.mT, x.shape[1:2], eps=eps).mT
+    return torch.addcmul(bias.unsqueeze(2), normal, weight.unsqueeze(2))
 
 
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
@@ -141,6 +147,12 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return x * torch.rand_like(x, dtype=torch.float32).ge_(p).mul_(1 / (1 - p)).to(x.dtype)
 
 
+def gelu(columns: Tensor) -> Tensor:
+    # Contiguous tensors go to oneDNN, which takes longer to start than a small one takes to finish.
+    is_small = columns.is_cpu and columns.numel() <= _MOST_VALUES_WITHOUT_ONEDNN
+    return F.gelu(columns.mT).mT if is_small else F.gelu(columns)
+
+
 def sum_over_edges(columns: Tensor, edges: Tensor, weights: Tensor | None) -> Tensor:
     """For each node, the weighted sum of the columns of the sources of its edges."""
     nodes, (sources, targets) = columns.shape[2], edges
@@ -158,7 +170,7 @@ def sum_over_edges(columns: Tensor, edges: Tensor, weights: Tensor | None) -> Te
     else:
         messages = rows.index_select(0, sources) * weights[:, None]
         sums = messages.new_zeros(rows.shape).index_add_(0, targets, messages)
-    return torch.unflatten(sums.T, 0, columns.shape[:2])
+    return torch.unflatten(sums.T.contiguous(), 0, columns.shape[:2])
 
 
 def graph_convolution(

@@ -21,7 +21,6 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.solver.labels import LabelTensor
 from treadle.solver.stacking import rules, tracing
-from treadle.solver.stacking.kernels import graph_convolution
 from treadle.solver.stacking.likeness import difference
 from treadle.solver.stacking.mapped import Mapped
 from treadle.solver.stacking.program import Program
@@ -45,12 +44,6 @@ class StackedForward:
     method: str
     #: The most values that one layer of one member gives per row of input, or per node.
     width: float
-
-    @property
-    def sums_over_edges(self) -> bool:
-        """Whether it has graph convolutions, which then need no tensor with a row per edge."""
-        graph = getattr(getattr(self.run, "__self__", None), "graph", None)
-        return graph is not None and any(n.target is graph_convolution for n in graph.nodes)
 
 
 @dataclass

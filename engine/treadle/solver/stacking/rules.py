@@ -67,10 +67,10 @@ def _on_first(program: Program, node: fx.Node, first: fx.Node) -> fx.Node:
 
 
 @_rule(
-    layers="""Identity ReLU ReLU6 LeakyReLU ELU SELU CELU GELU SiLU Mish Tanh Sigmoid Softplus
+    layers="""Identity ReLU ReLU6 LeakyReLU ELU SELU CELU SiLU Mish Tanh Sigmoid Softplus
     Softsign Softshrink Hardtanh Hardswish Hardsigmoid Hardshrink LogSigmoid Tanhshrink Threshold
     AlphaDropout""",
-    operations="""relu relu_ relu6 leaky_relu elu selu celu gelu silu mish tanh sigmoid softplus
+    operations="""relu relu_ relu6 leaky_relu elu selu celu silu mish tanh sigmoid softplus
     softsign hardtanh hardswish hardsigmoid log_sigmoid dropout alpha_dropout sin cos tan sinh cosh
     atan asinh erf exp expm1 log log1p sqrt rsqrt square abs neg sign reciprocal clamp clip
     clamp_min clamp_max nan_to_num float double long detach clone contiguous rand_like randn_like
@@ -82,6 +82,15 @@ def _elementwise(program: Program, node: fx.Node) -> Value | None:
     value = program.value(node.args[0])
     first = value.node if value.stacked else program.stacked(node.args[0])
     return Value(_on_first(program, node, first), columns_of=value.columns_of)
+
+
+@_rule(layers="GELU", operations="gelu")
+def _gelu(program: Program, node: fx.Node) -> Value | None:
+    value = program.value(node.args[0])
+    options = vars(program.layer(node)) if node.op == "call_module" else node.kwargs
+    if value.columns_of is None or options.get("approximate", "none") != "none":
+        return _elementwise(program, node)
+    return Value(program.call(kernels.gelu, value.node), columns_of=value.columns_of)
 
 
 @_rule(layers="Dropout")
@@ -133,8 +142,12 @@ def _affine(program: Program, layer: Any) -> list[fx.Node | None]:
 
 @_rule(layers="LayerNorm")
 def _layer_norm(program: Program, node: fx.Node) -> Value:
-    layer, x = program.layer(node), program.stacked(node.args[0])
+    layer, value = program.layer(node), program.value(node.args[0])
     affine = _affine(program, layer)
+    if value.columns_of is not None and len(layer.normalized_shape) == 1 and None not in affine:
+        result = program.call(kernels.layer_norm_of_columns, value.node, *affine, layer.eps)
+        return Value(result, columns_of=value.columns_of)
+    x = program.stacked(node.args[0])
     return Value(program.call(kernels.layer_norm, x, layer.normalized_shape, *affine, layer.eps))
 
 

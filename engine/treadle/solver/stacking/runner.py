@@ -146,7 +146,7 @@ class Stacked(InTurn):
             raise Unstackable(f"examining them failed: {summary(error)}") from None
         largest = min(_LARGEST_ACTIVATION, _LARGEST_STACK // len(self._members))
         if is_graph(self._example.batch):  # The work on the edges is done once for all members.
-            largest *= 64 if forward.sums_over_edges else 4
+            largest *= 4
         most_rows = float("inf") if self._always else largest / max(1.0, forward.width)
         return _Plan(forward, watch, most_rows)
 
