@@ -47,7 +47,7 @@ def read(root: Path) -> Deployments:
     """What Treadle needs of a project's prefect.yaml. Prefect itself reads the rest."""
     try:
         document = YAML(typ="safe", pure=True).load((root / FILE).read_bytes())
-        return Deployments(str(document["name"]), dict(_ours(document["deployments"])))
+        name, by_flow = document["name"], dict(_ours(document["deployments"]))
     except FileNotFoundError:
         raise ConfigurationError(
             f"There is no {FILE} in {root.resolve()}. "
@@ -59,6 +59,9 @@ def read(root: Path) -> Deployments:
         raise ConfigurationError(
             f"{FILE} needs a `name`, and `deployments` that each have a name and a work_pool."
         ) from None
+    if name is None or not str(name).strip(". ") or "/" in str(name):  # It names a folder.
+        raise ConfigurationError(f"In {FILE}, set `name` to the project's name, with no slash.")
+    return Deployments(str(name), by_flow)
 
 
 def _ours(entries: list[dict[str, Any]]) -> list[tuple[str, Deployment]]:

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
@@ -117,15 +118,28 @@ def test_outages_longer_than_the_silence_allowed_cost_no_training(cluster, toy, 
 
 
 @pytest.mark.soak
-def test_a_two_node_fit_survives_the_loss_of_a_node(cluster, toy, tmp_path):
+def test_a_run_that_the_server_has_lost_track_of_is_crashed_too(cluster, toy):
+    cluster.staff()
+    run = cluster.train(toy, "forgotten")
+    an_hour_ago = datetime.now(UTC) - timedelta(hours=1)
+    cluster.set_state(run, "RUNNING", timestamp=an_hour_ago.isoformat())
+    cluster.staff("cpu")
+    cluster.finish(run, "CRASHED")
+    cluster.finish(cluster.successor(run))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
+def test_a_two_node_fit_survives_the_loss_of_a_node(cluster, toy, tmp_path, strategy):
+    params.write_overrides(toy.root, {"trainer.strategy": strategy})
     cluster.staff("cpu", "gpu-2", "gpu-3")
-    run = reach_mid_fit(cluster, toy, "node", nodes=2)
-    lost = next(worker_of(cluster, n) for n in toy.notes("node", "start") if n["rank"] == 0)
+    run = reach_mid_fit(cluster, toy, strategy, nodes=2)
+    lost = next(worker_of(cluster, n) for n in toy.notes(strategy, "start") if n["rank"] == 0)
     cluster.staff(*{"cpu", "gpu-2", "gpu-3", "gpu-4"} - {lost})
-    toy.speed_up("node")
-    expected = undisturbed(toy, "node", tmp_path, devices=2)
+    toy.speed_up(strategy)
+    expected = undisturbed(toy, strategy, tmp_path, devices=2)
     cluster.finish(run)
-    assert all(note["step"] >= 200 for note in toy.notes("node", "start")[2:])
+    assert all(note["step"] >= 200 for note in toy.notes(strategy, "start")[2:])
     assert toy.version_of(run)["model_sha256"] == expected
 
 

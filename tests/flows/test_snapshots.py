@@ -24,10 +24,11 @@ def toy(tmp_path):
 def test_a_snapshot_has_tracked_and_declared_files_but_no_credentials(toy):
     for name in (".env", "keys/prod.env", "notes.txt", "credentials.json"):
         storage.write_bytes(toy.root / name, b"x")
-    toy.command("git", "add", ".env", "keys", "notes.txt")
+    (toy.root / "archive").symlink_to(toy.control)
+    toy.command("git", "add", ".env", "keys", "notes.txt", "archive")
     files = set(snapshot.select(Checkout(toy.root), params.load(toy.root)))
     assert {"toy.py", "notes.txt", "params.yaml", "dvc.yaml"} <= files
-    assert not files & {".env", "keys/prod.env", "credentials.json", ".dvc/config"}
+    assert not files & {".env", "keys/prod.env", "credentials.json", ".dvc/config", "archive"}
 
 
 def test_an_experiment_holds_the_workspaces_files_and_leaves_git_alone(toy, tmp_path):

@@ -13,7 +13,7 @@ from treadle_flows import deployments
 from treadle_flows.runs.store import Store, default_remote, dvc_config
 from treadle_tasks import layout
 
-_SUBMODULE_MODE = "160000"
+_LINK_AND_SUBMODULE_MODES = ("120000", "160000")
 
 
 class Checkout:
@@ -70,11 +70,13 @@ class Checkout:
             index = {"GIT_INDEX_FILE": str(Path(scratch, "index"))}
             self._git("read-tree", base, **index)
             staged = self._git("ls-files", "-z", "--stage", **index).split("\0")[:-1]
-            submodules = [row.split("\t")[1] for row in staged if row.startswith(_SUBMODULE_MODE)]
-            names = [one for one in files if not any(map(Path(one).is_relative_to, submodules))]
+            as_they_are = [
+                row.split("\t")[1] for row in staged if row.startswith(_LINK_AND_SUBMODULE_MODES)
+            ]
+            names = [one for one in files if not any(map(Path(one).is_relative_to, as_they_are))]
             present = [one for one in names if (folder / one).is_file()]
             paths = "".join(f"{folder / one}\n" for one in present)
-            blobs = self._git("hash-object", "-w", "--no-filters", "--stdin-paths", stdin=paths)
+            blobs = self._git("hash-object", "-w", "--stdin-paths", stdin=paths)
             rows = dict.fromkeys(names, f"0 {'0' * len(base)}")  # Mode 0 removes an entry.
             for one, blob in zip(present, blobs.split(), strict=True):
                 mode = "100755" if (folder / one).stat().st_mode & 0o100 else "100644"

@@ -62,7 +62,8 @@ def select(checkout: Checkout, params: Params) -> list[str]:
     named = [path for path in inputs if path != source and not path.startswith("..")]
     files = {*checkout.tracked_files(), *PIPELINE_FILES}
     files.update(checkout.untracked_files([*PIPELINE_FILES, *named]))
-    return sorted(name for name in files if not _is_private(name))
+    # git lists a link to a folder as one file. A run links it again if a stage reads it.
+    return sorted(n for n in files if not (_is_private(n) or (checkout.root / n).is_dir()))
 
 
 def save(store: Store, name: str, folder: Path, paths: Iterable[str]) -> None:

@@ -18,6 +18,7 @@ from uuid import UUID
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.events import Event, Resource
 from prefect.events.actions import ChangeFlowRunState
+from prefect.events.filters import EventFilter
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import CrashedRun, FailedRun, ObjectNotFound
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
@@ -79,6 +80,19 @@ def beat(run: UUID) -> None:
         event=_BEAT, resource=Resource({"prefect.resource.id": f"prefect.flow-run.{run}"})
     )
     client().request("POST", "/events", json=[event.model_dump(mode="json")])
+
+
+def is_unwatched(run: FlowRun) -> bool:
+    """Whether the detector has lost track of a silent run, as when the server died with it."""
+    since = datetime.now(UTC) - timedelta(seconds=2 * settings.silence_seconds())
+    if run.state is None or run.state.timestamp > since:
+        return False
+    recent = {
+        "occurred": {"since": since},
+        "event": {"name": [_BEAT]},
+        "resource": {"id": [f"prefect.flow-run.{run.id}"]},
+    }
+    return not client().read_events(EventFilter.model_validate(recent), limit=1).events
 
 
 def has_crashed(run: FlowRun) -> bool:

@@ -21,28 +21,34 @@ def origin(run: FlowRun) -> str:
     return str(run.labels.get(_ORIGIN, run.id))
 
 
-def resubmit_crashed(pool: str) -> None:
+def see_to(pool: str) -> None:
     """Follow each crashed run with a new attempt, or report it if it has had them all."""
-    crashed = client().read_flow_runs(
-        flow_filter=FlowFilter.model_validate({"name": {"any_": ["train", "nightly"]}}),
-        flow_run_filter=FlowRunFilter.model_validate(
-            {"state": {"type": {"any_": [StateType.CRASHED]}}}
-        ),
-        work_pool_filter=WorkPoolFilter.model_validate({"name": {"any_": [pool]}}),
-        sort=FlowRunSort.EXPECTED_START_TIME_DESC,
-    )
-    for run in crashed:
-        if liveness.GIVEN_UP in run.tags or not liveness.has_crashed(run):
-            continue
-        if run.deployment_id and is_ours(client().read_deployment(run.deployment_id)):
+    for run in _runs(pool, ["train", "nightly"], [StateType.CRASHED]):
+        if liveness.GIVEN_UP not in run.tags and liveness.has_crashed(run) and _runs_our_flow(run):
             if not _was_cancelled(run):
                 _follow_up(run)
             liveness.give_up_on(run)
+    for run in _runs(pool, ["train", "nightly", "fit"], [StateType.PENDING, StateType.RUNNING]):
+        if liveness.is_unwatched(run) and _runs_our_flow(run):
+            liveness.beat(run.id)  # The detector starts its wait again.
 
 
 def is_ours(deployment: DeploymentResponse) -> bool:
     """Whether a deployment runs one of Treadle's flows. A pool may serve others as well."""
     return (deployment.entrypoint or "").startswith("treadle_flows.")
+
+
+def _runs(pool: str, flows: list[str], states: list[StateType]) -> list[FlowRun]:
+    return client().read_flow_runs(
+        flow_filter=FlowFilter.model_validate({"name": {"any_": flows}}),
+        flow_run_filter=FlowRunFilter.model_validate({"state": {"type": {"any_": states}}}),
+        work_pool_filter=WorkPoolFilter.model_validate({"name": {"any_": [pool]}}),
+        sort=FlowRunSort.EXPECTED_START_TIME_DESC,
+    )
+
+
+def _runs_our_flow(run: FlowRun) -> bool:
+    return run.deployment_id is not None and is_ours(client().read_deployment(run.deployment_id))
 
 
 def _was_cancelled(run: FlowRun) -> bool:

@@ -112,7 +112,7 @@ class Worker(ProcessWorker):
 
     async def _recover(self) -> None:
         try:
-            await asyncio.to_thread(recovery.resubmit_crashed, self._work_pool_name)
+            await asyncio.to_thread(recovery.see_to, self._work_pool_name)
         except Exception as error:
             self._logger.warning("Could not look for crashed runs: %r", error)
 
