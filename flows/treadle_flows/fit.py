@@ -30,12 +30,14 @@ _CACHE_SECONDS = 14 * 24 * 3600
 def fit(version: str | None = None, job: dict[str, Any] | None = None) -> State[None]:
     """Run a stage that `train` or `nightly` has sent to this pool."""
     if job is None:
-        return _rejected("`fit` is started by `train` and `nightly`. Run one of those.")
+        reason = "`fit` is started by `train` and `nightly`. Run one of those."
+        return liveness.supervise(lambda: _rejected(reason))
     if version != __version__:  # Before the job is read, since its form may differ as well.
-        return _rejected(
+        reason = (
             f"The run was sent by Treadle {version}, but this worker has Treadle {__version__}. "
             "Install the same version on both."
         )
+        return liveness.supervise(lambda: _rejected(reason))
     request = Job.model_validate(job)
 
     def work() -> State[None]:

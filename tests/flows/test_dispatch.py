@@ -65,6 +65,7 @@ def test_a_two_rank_fit_runs_on_the_pool_and_is_kept_as_an_experiment(cluster, t
     toy.command("dvc", "exp", "apply", version["experiment"])
     assert json.loads((toy.root / "reports/fit.json").read_text())["ranks"] == 2
     assert "up to date" in toy.command("dvc", "status").stdout
+    assert toy.remote in (toy.root / ".dvc/config").read_text()  # Although never committed.
     (toy.root / "params.yaml").write_text(settings)
 
 

@@ -13,6 +13,7 @@ from treadle_flows import deployments
 from treadle_flows.runs.store import Store, default_remote, dvc_config
 from treadle_tasks import layout
 
+_SET_UP = (".dvc/config", deployments.FILE)
 _LINK_AND_SUBMODULE_MODES = ("120000", "160000")
 
 
@@ -74,12 +75,16 @@ class Checkout:
                 row.split("\t")[1] for row in staged if row.startswith(_LINK_AND_SUBMODULE_MODES)
             ]
             names = [one for one in files if not any(map(Path(one).is_relative_to, as_they_are))]
-            present = [one for one in names if (folder / one).is_file()]
-            paths = "".join(f"{folder / one}\n" for one in present)
+            # Snapshots lack these, and applying an experiment must not take the remote away.
+            sources = {one: folder / one for one in names} | {
+                one: self.root / one for one in _SET_UP
+            }
+            present = [one for one, path in sources.items() if path.is_file()]
+            paths = "".join(f"{sources[one]}\n" for one in present)
             blobs = self._git("hash-object", "-w", "--stdin-paths", stdin=paths)
             rows = dict.fromkeys(names, f"0 {'0' * len(base)}")  # Mode 0 removes an entry.
             for one, blob in zip(present, blobs.split(), strict=True):
-                mode = "100755" if (folder / one).stat().st_mode & 0o100 else "100644"
+                mode = "100755" if sources[one].stat().st_mode & 0o100 else "100644"
                 rows[one] = f"{mode} {blob}"
             changes = "".join(f"{row}\t{prefix}{one}\0" for one, row in rows.items())
             self._git("update-index", "-z", "--index-info", stdin=changes, **index)
