@@ -39,12 +39,15 @@ class CompiledUpdate(AutomaticUpdate):
             return
         self._formulas = formulas.Formulas(self.optimizers)
         self._replays = run.strategy.root_device.type == "cuda"
-        mode = "reduce-overhead" if self._replays else None  # That is, as a CUDA graph.
+        # The guards have checked the sizes already.
+        backend = {"triton.cudagraphs": self._replays, "size_asserts": False}
         self._whole = torch.compile(
-            _private_copy(_whole_step), fullgraph=True, dynamic=False, mode=mode
+            _private_copy(_whole_step), fullgraph=True, dynamic=False, options=backend
         )
         options = {"trace_autograd_ops": True, "recompile_limit": _MOST_VERSIONS}
-        run.cleanup.enter_context(torch._dynamo.config.patch(options))
+        run.cleanup.enter_context(
+            torch._dynamo.config.patch(**options, record_runtime_overhead=False)
+        )
 
     def train(self, batch: Any, index: int, last: bool) -> dict[str, Any] | None:
         settings = self._settings
