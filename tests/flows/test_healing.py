@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
@@ -121,8 +120,7 @@ def test_outages_longer_than_the_silence_allowed_cost_no_training(cluster, toy, 
 def test_a_run_that_the_server_has_lost_track_of_is_crashed_too(cluster, toy):
     cluster.staff()
     run = cluster.train(toy, "forgotten")
-    an_hour_ago = datetime.now(UTC) - timedelta(hours=1)
-    cluster.set_state(run, "RUNNING", timestamp=an_hour_ago.isoformat())
+    cluster.set_state(run, "RUNNING")  # With no process, so no beat has ever been sent.
     cluster.staff("cpu")
     cluster.finish(run, "CRASHED")
     cluster.finish(cluster.successor(run))
