@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from treadle.distributed import wire
+from treadle.distributed.threads import native_threads
 from treadle.errors import ConfigurationError, RankError
 
 Job = Callable[[], object]
@@ -37,11 +38,7 @@ def can_fork() -> bool:
     if sys.platform != "linux" or torch.cuda.device_count():
         return False
     # Tracing with fake tensors can start those threads even where there is no GPU.
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):  # The thread has just ended.
-            if name.read_text().startswith("pt_autograd"):
-                return False
-    return True
+    return not native_threads("pt_autograd")
 
 
 class RankProcesses:

@@ -13,6 +13,7 @@ from treadle.containers import map_leaves
 from treadle.data.source import Shard
 from treadle.distributed import wire
 from treadle.distributed.placement import Place, choose_devices, launched_place
+from treadle.distributed.threads import calm_gloo
 from treadle.errors import ConfigurationError
 
 # Lightning's variants differ in how ranks start and in unused parameters; both are automatic here.
@@ -105,6 +106,7 @@ class Strategy:
             self._writers = dist.new_group(backend="gloo")
         self.connected = True
         self.spans_nodes = self.any(self.node_rank > 0)
+        calm_gloo()
 
     def disconnect(self, *, failed: bool) -> None:
         self.connected = self.some_are_idle = False

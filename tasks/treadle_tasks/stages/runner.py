@@ -59,6 +59,8 @@ def run_as_process(stage: str) -> None:
     gc.set_threshold(200_000)
     if stage not in ("prepare_data", "setup"):
         _keep_freed_memory()
+        # OpenMP's long default spin makes a fit ten times slower when it has to share its cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         run(stage)
     except KeyboardInterrupt:
