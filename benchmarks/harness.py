@@ -39,6 +39,8 @@ class Row:
     def lines(self) -> Iterator[str]:
         """Markdown table rows, one for each other contestant."""
         first = f"{self.workload} | {self.figure(OURS)} {self.unit}"
+        if len(self.samples) == 1:
+            yield f"| {first} | | | | |"
         for other in (name for name in self.samples if name != OURS):
             ratios, target = self.ratios(other), self.targets.get(other)
             ratio = statistics.median(ratios)

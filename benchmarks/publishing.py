@@ -14,7 +14,7 @@ import torch
 from benchmarks.harness import HEADER, Row
 
 MODULES = {
-    "cpu": ["loop", "fashion", "ensemble", "overheads", "ranks", "wide", "preparation"],
+    "cpu": ["loop", "fashion", "ensemble", "overheads", "ranks", "wide", "preparation", "commands"],
     "cuda": ["loop", "ensemble", "overheads", "ranks", "wide"],
 }
 _TITLES = {"cpu": "CPU", "cuda": "GPU"}

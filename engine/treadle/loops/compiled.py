@@ -40,13 +40,13 @@ class CompiledUpdate(AutomaticUpdate):
         self._formulas = formulas.Formulas(self.optimizers)
         self._replays = run.strategy.root_device.type == "cuda"
         # The guards have checked the sizes already.
-        backend = {"triton.cudagraphs": self._replays, "size_asserts": False}
+        backend: dict[str, Any] = {"triton.cudagraphs": self._replays, "size_asserts": False}
         self._whole = torch.compile(
             _private_copy(_whole_step), fullgraph=True, dynamic=False, options=backend
         )
-        options = {"trace_autograd_ops": True, "recompile_limit": _MOST_VERSIONS}
+        tracing = {"trace_autograd_ops": True, "record_runtime_overhead": False}
         run.cleanup.enter_context(
-            torch._dynamo.config.patch(**options, record_runtime_overhead=False)
+            torch._dynamo.config.patch({**tracing, "recompile_limit": _MOST_VERSIONS})
         )
 
     def train(self, batch: Any, index: int, last: bool) -> dict[str, Any] | None:

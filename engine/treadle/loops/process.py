@@ -13,9 +13,11 @@ from treadle.settings import Settings
 
 
 @contextmanager
-def global_settings(settings: Settings, precision: str) -> Iterator[None]:
+def global_settings(settings: Settings, precision: str, device: torch.device) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     with ExitStack() as undo:
+        if device.type == "cuda":  # So that a bare `.cuda()` in a step means this rank's GPU.
+            undo.enter_context(torch.cuda.device(device))
         if precision == "64-true":
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)

@@ -107,7 +107,7 @@ class Session:
                 undo.enter_context(generators_preserved(device))
             run.seed = draw_seed()
             undo.enter_context(generators_preserved(device))
-            undo.enter_context(global_settings(run.settings, run.precision))
+            undo.enter_context(global_settings(run.settings, run.precision, device))
             run.hooks = HookTable(trainer, module, trainer.callbacks, run.profiler.timed)
             run.saver = Saver(run)
             try:
