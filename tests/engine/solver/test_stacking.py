@@ -413,3 +413,37 @@ def test_very_wide_members_run_in_turn(caplog):
     trainer = fit(*table(2), [FeedForward(4, 2, 1500) for _ in range(2)], {"max_epochs": 1})
     assert "in turn, because for layers this large" in caplog.text
     assert len(trainer.optimizers) == 2
+
+
+class Options(dict):
+    pass
+
+
+class ScaledByHiddenSetting(nn.Module):
+    def __init__(self, place, scale):
+        super().__init__()
+        self.layer, self.options, self.prior_state_dict = nn.Linear(4, 2), Options(), {}
+        if place == "dictionary subclass":
+            self.options.scale = scale
+        elif place == "parameter":
+            self.layer.weight.scale = scale
+        else:
+            self.prior_state_dict["scale"] = scale
+
+    def forward(self, x):
+        scale = getattr(self.options, "scale", 1) * getattr(self.layer.weight, "scale", 1)
+        return self.layer(x) * scale * self.prior_state_dict.get("scale", 1)
+
+
+@pytest.mark.parametrize("place", ["dictionary subclass", "parameter", "named like a state dict"])
+def test_a_middle_member_with_a_hidden_setting_is_not_stacked(place, caplog):
+    members = [ScaledByHiddenSetting(place, scale) for scale in (1, 2, 1)]
+    # A copy of a parameter loses its attributes, so the reference keeps the setting elsewhere.
+    expected = [ScaledByHiddenSetting("dictionary subclass", scale) for scale in (1, 2, 1)]
+    for twin, member in zip(expected, members, strict=True):
+        twin.load_state_dict(member.state_dict())
+    x, y = table()
+    expected = [alone(m, in_batches(x, y, 8), optimizer=SGD, **STEP.kwargs)[0] for m in expected]
+    fit(x, y, members, {"batch_size": 8}, optimizers=STEP)
+    assert "in turn" in caplog.text
+    assert_same_weights(members, expected)

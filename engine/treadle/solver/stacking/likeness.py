@@ -16,12 +16,17 @@ from treadle.solver.stacking.state import Unstackable, state_of
 
 _GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 _PLAIN_VALUES = frozenset({type(None), bool, int, float, complex, str, bytes})
+_BOOKKEEPING = frozenset(
+    name
+    for name in vars(nn.Module())
+    if "state_dict" in name or name.endswith(("_with_kwargs", "_always_called"))
+)
 
 
 def settings_of(layer: nn.Module) -> Iterator[tuple[str, Any]]:
     """The attributes of `layer` that can bear on its result."""
     for name, value in vars(layer).items():
-        if "state_dict" in name or name.endswith(("_with_kwargs", "_always_called")):
+        if name in _BOOKKEEPING:
             continue
         # PyTorch Geometric caches what it has read of the layer's class in this object.
         if name == "inspector" and type(value).__module__.startswith("torch_geometric"):
@@ -39,6 +44,9 @@ def require_alike(members: Sequence[nn.Module]) -> None:
         for tensor in state_of(member):
             if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
                 raise Unstackable(f"a parameter of member {position} has a gradient hook")
+            # Neither copies nor stacks have these. Private ones are marks left by libraries.
+            if names := [name for name in vars(tensor) if not name.startswith("_")]:
+                raise Unstackable(f"a tensor of member {position} has the attribute `{names[0]}`")
         if position and (where := difference(first, member)):
             raise Unstackable(f"members 0 and {position} differ in {where}")
 
@@ -131,9 +139,9 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, nn.Module):
         return dict(settings_of(value))
     if isinstance(value, Mapping):
-        return value
+        return {**value, **_attributes(value)}
     if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
+        return {**dict(enumerate(value)), **_attributes(value)}
     if isinstance(value, MethodType):
         return {"function": value.__func__, "self": value.__self__}
     if isinstance(value, functools.partial):
@@ -143,12 +151,18 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
             "code": (value.__code__, id(value.__globals__)),
             "defaults": (value.__defaults__, value.__kwdefaults__),
             "closure": [cell.cell_contents for cell in value.__closure__ or ()],
+            **_attributes(value),
         }
     # An object with slots, or of a class written in C, may hold more than its dictionary shows.
     bases = type(value).__mro__[:-1]
     if bases and all(_is_plain_class(base) for base in bases) and hasattr(value, "__dict__"):
         return dict(vars(value))
     return None
+
+
+def _attributes(value: Any) -> dict[Any, Any]:
+    """What a function, or an instance of a container's subclass, holds besides."""
+    return {"__dict__": vars(value)} if getattr(value, "__dict__", None) else {}
 
 
 def _is_plain_class(cls: type) -> bool:

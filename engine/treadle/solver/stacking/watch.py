@@ -49,6 +49,8 @@ class Watch:
             inner = value
         elif not callable(value) and not hasattr(value, "__spec__"):
             inner = [getattr(value, "__dict__", None)]
+        if isinstance(value, dict | list | tuple | deque):  # A subclass may have attributes too.
+            self._follow(getattr(value, "__dict__", None) or None)
         for item in inner:
             self._follow(item)
 
