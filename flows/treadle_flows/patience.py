@@ -8,6 +8,7 @@ import httpx
 
 from treadle.storage import StorageUnavailableError
 from treadle_flows import settings
+from treadle_flows.failures import without_passwords
 
 T = TypeVar("T")
 
@@ -36,6 +37,6 @@ def patiently(action: Callable[[], T]) -> T:
                 # Imported here: commands that only read the registry do without Prefect.
                 from treadle_tasks.orchestration.stage_tasks import log
 
-                log(f"Waiting for a service to come back: {error}")
+                log(without_passwords(f"Waiting for a service to come back: {error}"))
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)

@@ -152,7 +152,7 @@ def _beating(run: UUID, parent: UUID | None) -> Iterator[None]:
                     stopped.wait(settings.beat_seconds())
                 except Exception as error:
                     if not is_outage(error):
-                        print(f"Could not report to the server: {error!r}", flush=True)
+                        print(f"Could not report to the server: {describe(error)}", flush=True)
                     stopped.wait(_RETRY_SECONDS)
 
     thread = threading.Thread(

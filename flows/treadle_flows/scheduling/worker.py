@@ -20,6 +20,7 @@ from prefect.settings import PREFECT_WORKER_QUERY_SECONDS, get_current_settings,
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from treadle_flows import settings
+from treadle_flows.failures import describe
 from treadle_flows.patience import is_outage
 from treadle_flows.scheduling import devices, liveness, recovery
 
@@ -114,7 +115,7 @@ class Worker(ProcessWorker):
         try:
             await asyncio.to_thread(recovery.see_to, self._work_pool_name)
         except Exception as error:
-            self._logger.warning("Could not look for crashed runs: %r", error)
+            self._logger.warning("Could not look for crashed runs: %s", describe(error))
 
     async def _get_scheduled_flow_runs(self) -> list[WorkerFlowRunResponse]:
         offered = await super()._get_scheduled_flow_runs()

@@ -1,0 +1,22 @@
+"""What people read when the server fails."""
+
+import httpx
+import pytest
+
+from treadle_flows import patience
+from treadle_flows.failures import describe
+from treadle_tasks.orchestration import stage_tasks
+
+
+def test_a_password_in_the_servers_url_is_neither_logged_nor_reported(monkeypatch):
+    request = httpx.Request("GET", "http://team:hunter2@127.0.0.1/api/hello")
+    answers = iter([httpx.Response(status, request=request) for status in [502] * 7 + [403]])
+    lines = []
+    monkeypatch.setattr(stage_tasks, "log", lines.append)
+    monkeypatch.setattr(patience.time, "sleep", lambda _: None)
+    with pytest.raises(httpx.HTTPStatusError) as caught:
+        patience.patiently(lambda: next(answers).raise_for_status())
+    (logged,) = lines
+    for text in (logged, describe(caught.value)):
+        assert "hunter2" not in text
+        assert "http://127.0.0.1/api/hello" in text
