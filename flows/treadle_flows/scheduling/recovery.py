@@ -6,6 +6,7 @@ from prefect.client.schemas.filters import FlowFilter, FlowRunFilter, WorkPoolFi
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.sorting import FlowRunSort
+from prefect.exceptions import ObjectNotFound
 
 from treadle_flows import settings
 from treadle_flows.promotion.notification import notify
@@ -48,7 +49,12 @@ def _runs(pool: str, flows: list[str], states: list[StateType]) -> list[FlowRun]
 
 
 def _runs_our_flow(run: FlowRun) -> bool:
-    return run.deployment_id is not None and is_ours(client().read_deployment(run.deployment_id))
+    if run.deployment_id is None:
+        return False
+    try:
+        return is_ours(client().read_deployment(run.deployment_id))
+    except ObjectNotFound:  # Runs outlive a deleted deployment.
+        return False
 
 
 def _was_cancelled(run: FlowRun) -> bool:
