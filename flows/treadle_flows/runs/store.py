@@ -75,14 +75,14 @@ class Store:
         """A JSON document, or None if it is absent."""
         try:
             document: dict[str, Any] = json.loads(self._do(storage.read_bytes, self.locate(name)))
-            version = document.pop("format")
+            is_later = document.pop("format") > FORMAT
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise TreadleError(
                 f"{self.locate(name)} is damaged. Restore it from a backup."
             ) from None
-        if version > FORMAT:
+        if is_later:
             raise TreadleError(f"{self.locate(name)} was written by a later Treadle. Upgrade.")
         return document
 
