@@ -1,6 +1,7 @@
 """The shared store: `treadle/PROJECT/` in the project's default DVC remote."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,7 +120,9 @@ def dvc_config(folder: Path) -> Any:
     try:
         return Config(str(folder / ".dvc") if (folder / ".dvc").is_dir() else None)
     except DvcException as error:
-        raise ConfigurationError(f"DVC's configuration cannot be used: {error}") from None
+        # The parser quotes a line that it cannot read, which may hold a key.
+        cause = re.sub(r"(?<=Invalid line) \(.*\)", "", str(error))
+        raise ConfigurationError(f"DVC's configuration cannot be used: {cause}") from None
 
 
 def default_remote(folder: Path) -> dict[str, Any] | None:
