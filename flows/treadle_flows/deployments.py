@@ -53,7 +53,7 @@ def read(root: Path) -> Deployments:
             f"There is no {FILE} in {root.resolve()}. "
             "Go to a project's folder, or create one with `treadle init DIR`."
         ) from None
-    except YAMLError as error:
+    except (YAMLError, ValueError) as error:  # The second is for a date that does not exist.
         raise ConfigurationError(f"{FILE} is not valid YAML: {error}") from None
     except (KeyError, TypeError, AttributeError):
         raise ConfigurationError(

@@ -1,9 +1,10 @@
-"""What people read when the server fails."""
+"""What people read when something fails."""
 
 import httpx
 import pytest
 
-from treadle_flows import patience
+from treadle.errors import ConfigurationError
+from treadle_flows import deployments, patience
 from treadle_flows.failures import describe
 from treadle_tasks.orchestration import stage_tasks
 
@@ -20,3 +21,9 @@ def test_a_password_in_the_servers_url_is_neither_logged_nor_reported(monkeypatc
     for text in (logged, describe(caught.value)):
         assert "hunter2" not in text
         assert "http://127.0.0.1/api/hello" in text
+
+
+def test_an_impossible_date_in_prefect_yaml_is_a_clear_error(tmp_path):
+    (tmp_path / "prefect.yaml").write_text("name: shop\nanchor_date: 2027-02-30\n")
+    with pytest.raises(ConfigurationError, match="not valid YAML: day"):
+        deployments.read(tmp_path)
