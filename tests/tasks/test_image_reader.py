@@ -165,3 +165,18 @@ def test_a_torchvision_data_set_equals_its_idx_files(tmp_path, monkeypatch):
         np.testing.assert_array_equal(fetched[name], np.roll(shipped[name], -1000, axis=0))
     with pytest.raises(TreadleError, match="Did you mean 'CIFAR10'"):
         prepare(tmp_path, torchvision="CIFAR-10")
+
+
+@pytest.mark.parametrize(
+    ("places", "classes", "roles"),
+    [
+        (["test_set/cat", "training_set/cat", "training_set/dog"], ["cat", "dog"], [2, 0, 0]),
+        (["test_tube", "train_station"], ["test_tube", "train_station"], [0, 0]),
+        (["port/old", "train_station/old"], ["port", "train_station"], [0, 0]),
+    ],
+)
+def test_split_folders_with_longer_names_are_told_from_classes(tmp_path, places, classes, roles):
+    for place in places:
+        save(tmp_path / "in", f"{place}/1.png")
+    prepared = prepare(tmp_path)
+    assert (prepared.manifest["classes"], prepared["role"].tolist()) == (classes, roles)

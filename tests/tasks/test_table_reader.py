@@ -218,3 +218,15 @@ def test_numbers_read_back_in_any_style(cents, style, separator):
         options = Data(target="price", task="regression")
         prepared = table.prepare(Path(folder, "in.csv"), options, Path(folder, "out"))
         assert cells(prepared, "a").tolist() == [value / 100 for value in cents]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("v2/test.csv", "v2/train.csv"),
+        ("test_data/a.csv", "train_data/a.csv"),
+        ("train_delays/test/a.csv", "train_delays/train/test_run.csv"),
+    ],
+)
+def test_an_own_test_set_is_found_at_any_depth(read, names):
+    assert read(dict.fromkeys(names, CLEAN))["role"].tolist() == [2, 2, 2, 0, 0, 0]

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Collection, Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
@@ -62,13 +62,16 @@ def role_of_word(word: str) -> Role | None:
     return _ROLES.get(word.lower())
 
 
+def role_of_path(name: str) -> Role | None:
+    """The split named by a whole part of a path, as in v2/test/a.csv, or else by a word in one."""
+    *folders, last = name.split("/")
+    words = [*folders, last.partition(".")[0], *re.split(r"[\W_]+", name)]
+    return next((role for role in map(role_of_word, words) if role is not None), None)
+
+
 def roles_of_files(names: list[str]) -> Array:
     """A source's own splits: folders named train, val and test, or files such as cars_test.csv."""
-    roles = []
-    for name in names:
-        folder, slash, _ = name.partition("/")
-        words = [folder] if slash else re.split(r"[\W_]+", PurePosixPath(name).stem)
-        roles.append(next((role for role in map(role_of_word, words) if role is not None), None))
+    roles = [role_of_path(name) for name in names]
     if Role.TRAIN not in roles:  # then test_results.csv is just a name
         return np.zeros(len(names), np.int8)
     return np.array([role or Role.TRAIN for role in roles], np.int8)

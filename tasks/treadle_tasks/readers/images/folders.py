@@ -17,7 +17,7 @@ from treadle_tasks.data.images import Shape
 from treadle_tasks.errors import DataError, listing
 from treadle_tasks.readers.images import decoding
 from treadle_tasks.readers.images.collection import CHUNK, Collection
-from treadle_tasks.readers.sources import Progress, Source, role_of_word
+from treadle_tasks.readers.sources import Progress, Source, role_of_path, role_of_word
 
 T = TypeVar("T")
 
@@ -58,9 +58,13 @@ def collect(source: Source, *, labelled: bool) -> Collection:
 
 def _labels(source: Source, names: list[str]) -> tuple[list[str], Array, Array]:
     tops = sorted({name.split("/")[0] for name in names if "/" in name})
-    has_splits = Role.TRAIN in map(role_of_word, tops)
-    others = [top for top in tops if role_of_word(top) is None]
-    if others and all(name.count("/") < 2 for name in names):
+    is_flat = all(name.count("/") < 2 for name in names)
+    top_roles = {top: role_of_path(top) for top in tops}
+    if is_flat or None in top_roles.values():  # then train_station and test_tube are classes
+        top_roles = {top: role_of_word(top) for top in tops}
+    has_splits = Role.TRAIN in top_roles.values()
+    others = [top for top, role in top_roles.items() if role is None]
+    if others and is_flat:
         has_splits = False  # bus, car, train
     if has_splits and others:
         raise DataError(
@@ -80,7 +84,7 @@ def _labels(source: Source, names: list[str]) -> tuple[list[str], Array, Array]:
         label = unicodedata.normalize("NFC", parts[depth])
         # train/Cats and test/cats are one class, but A and a side by side are two.
         keys.append(label)
-        roles.append(role_of_word(parts[0]) if has_splits else Role.TRAIN)
+        roles.append(top_roles[parts[0]] if has_splits else Role.TRAIN)
         if roles[-1] == Role.TRAIN:
             spelling[label] = label
     classes = sorted(spelling)
