@@ -230,3 +230,14 @@ def test_numbers_read_back_in_any_style(cents, style, separator):
 )
 def test_an_own_test_set_is_found_at_any_depth(read, names):
     assert read(dict.fromkeys(names, CLEAN))["role"].tolist() == [2, 2, 2, 0, 0, 0]
+
+
+def test_a_workbook_number_among_text_is_never_read_as_thousands(read):
+    def workbook(*areas):
+        file = io.BytesIO()
+        pd.DataFrame({"area": areas, "price": 0.5}).to_excel(file, index=False)
+        return file.getvalue()
+
+    with pytest.raises(DataError, match="Use one mark"):
+        read(workbook(1.234, "1,5"), "table.xlsx")
+    assert cells(read(workbook(1.234, "$5"), "table.xlsx"), "area").tolist() == [1.234, 5]

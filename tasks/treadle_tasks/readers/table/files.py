@@ -1,18 +1,21 @@
 """Opening a table's file by its ending."""
 
 import csv
+import math
+import re
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from treadle_tasks.errors import DataError, listing, suggest
 from treadle_tasks.params import Data
 from treadle_tasks.readers.table import delimited
 from treadle_tasks.readers.table.sheets import (
+    HEADER_SEARCH_ROWS,
+    Cells,
     Sheet,
     find_header,
     make_sheet,
@@ -56,7 +59,7 @@ def _read_workbook(path: Path, wanted: Collection[str], name: str | None) -> She
     if name is not None and name not in frames:
         raise DataError(f"{path} has no sheet {name!r}. {suggest(name, frames)}")
     grids = {
-        title: [["" if pandas.isna(cell) else str(cell) for cell in row] for row in frame.values]
+        title: [[_text(cell) for cell in row] for row in frame.values[:HEADER_SEARCH_ROWS]]
         for title, frame in frames.items()
         if name in (None, title) and len(frame)
     }
@@ -67,6 +70,21 @@ def _read_workbook(path: Path, wanted: Collection[str], name: str | None) -> She
     rivals = [title for title, (score, _) in headers.items() if score[0] == headers[best][0][0] > 0]
     if len(rivals) > 1:
         raise DataError(f"In {path}, {listing(rivals)} could each be the table. Set data.sheet.")
-    grid, at = grids[best], headers[best][1]
-    columns = [pa.array(column[1:], pa.string()) for column in zip(*grid[at:], strict=True)]
-    return make_sheet(path, grid[at], columns, np.arange(at + 2, len(grid) + 1))
+    cells, at = frames[best].values, headers[best][1]
+    columns = [_workbook_column(column.tolist()) for column in cells[at + 1 :].T]
+    return make_sheet(path, grids[best][at], columns, np.arange(at + 2, len(cells) + 1))
+
+
+def _workbook_column(cells: list[object]) -> Cells:
+    texts = [_text(cell) for cell in cells]
+    if any(isinstance(cell, str) and re.search(r"\d", cell) for cell in cells):
+        # Among numbers typed as text, a stored 1.234 must not pass for a thousand and more.
+        texts = [
+            f"{text}0" if isinstance(cell, float) and re.search(r"\.\d{3}$", text) else text
+            for cell, text in zip(cells, texts, strict=True)
+        ]
+    return pa.array(texts, pa.string())
+
+
+def _text(cell: object) -> str:
+    return "" if isinstance(cell, float) and math.isnan(cell) else str(cell)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from treadle_tasks.data import Array
 from treadle_tasks.data.columns import column_key
