@@ -1,6 +1,7 @@
 import io
 import itertools
 import tempfile
+import zipfile
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -241,3 +242,21 @@ def test_a_workbook_number_among_text_is_never_read_as_thousands(read):
     with pytest.raises(DataError, match="Use one mark"):
         read(workbook(1.234, "1,5"), "table.xlsx")
     assert cells(read(workbook(1.234, "$5"), "table.xlsx"), "area").tolist() == [1.234, 5]
+
+
+@pytest.mark.parametrize("odd", [pd.interval_range(0, 3), [b"\xff"] * 3, [[1]] * 3, [{"a": 1}] * 3])
+def test_a_parquet_column_that_is_no_text_is_named_and_can_be_ignored(read, odd):
+    content = pd.read_csv(io.StringIO(CLEAN)).assign(odd=odd).to_parquet()
+    with pytest.raises(DataError, match="'odd' holds lists, records or bytes"):
+        read(content, "table.parquet")
+    assert_is_clean(read(content, "table.parquet", columns={"odd": "ignore"}))
+
+
+def test_a_workbook_with_a_broken_sheet_is_named(read):
+    whole, broken = io.BytesIO(), io.BytesIO()
+    pd.read_csv(io.StringIO(CLEAN)).to_excel(whole, index=False)
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(broken, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name)[: -60 if "sheet1" in name else None])
+    with pytest.raises(DataError, match=r"table\.xlsx cannot be read"):
+        read(broken.getvalue(), "table.xlsx")

@@ -9,7 +9,7 @@ from treadle_tasks.data import Array, Json
 from treadle_tasks.data.columns import category_code, category_key
 from treadle_tasks.errors import DataError
 from treadle_tasks.readers.table import dates
-from treadle_tasks.readers.table.cells import Distinct, without_markers
+from treadle_tasks.readers.table.cells import Distinct, is_text, without_markers
 from treadle_tasks.readers.table.numbers import Numbers, are_numbers
 from treadle_tasks.readers.table.sheets import Cells, Sheet
 
@@ -23,10 +23,12 @@ class Column:
     def __init__(self, sheets: list[Sheet], key: str) -> None:
         self._sheets, self.key, self.name = sheets, key, sheets[0].names[key]
         for sheet in sheets:
-            if pa.types.is_nested(sheet.columns[key].type):
+            stored = sheet.columns[key].type
+            is_number = pa.types.is_integer(stored) or pa.types.is_floating(stored)
+            if not (is_number or is_text(sheet.columns[key])):
                 raise DataError(
-                    f"{sheet.path}: the column {self.name!r} holds lists or records. Flatten it, "
-                    "or set its kind to ignore in data.columns."
+                    f"{sheet.path}: the column {self.name!r} holds lists, records or bytes. "
+                    "Flatten it, or set its kind to ignore in data.columns."
                 )
 
     @cached_property

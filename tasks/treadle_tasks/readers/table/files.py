@@ -4,6 +4,7 @@ import csv
 import math
 import re
 import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -24,6 +25,16 @@ from treadle_tasks.readers.table.sheets import (
 _PARQUET = (".parquet", ".pq")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *_PARQUET, *_WORKBOOKS)
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    LookupError,
+    ImportError,
+    SyntaxError,  # a workbook's broken XML
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def read(path: Path, wanted: Collection[str], options: Data) -> Sheet:
@@ -36,7 +47,7 @@ def read(path: Path, wanted: Collection[str], options: Data) -> Sheet:
         return delimited.read(path, wanted, options.encoding)
     except DataError:
         raise
-    except (OSError, ValueError, LookupError, ImportError, csv.Error, zipfile.BadZipFile) as error:
+    except _UNREADABLE as error:
         if isinstance(error, UnicodeError) or "UTF8" in str(error):
             raise DataError(
                 f"{path} is not {options.encoding} text. Save it as UTF-8, or set data.encoding "

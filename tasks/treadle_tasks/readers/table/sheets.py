@@ -102,10 +102,13 @@ def _tidy(cells: Cells) -> Cells:
         cells = cells.dictionary_decode()
     if pa.types.is_floating(cells.type):
         return pc.if_else(pc.is_nan(cells), None, cells)
-    if pa.types.is_integer(cells.type) or pa.types.is_nested(cells.type):
+    if pa.types.is_integer(cells.type):
         return cells
     if pa.types.is_duration(cells.type):
         return pc.divide(cells.cast(pa.duration("ms"), safe=False).cast(pa.int64()), 1000.0)
-    text = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
+    try:
+        text = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return cells  # an error only if the column is used
     is_blank = pc.equal(pc.binary_length(text), 0)
     return pc.if_else(is_blank, None, text) if pc.any(is_blank).as_py() else text
