@@ -26,3 +26,9 @@ DOWNLOADS = WORK / "downloads"
 def metrics_file(stage: str) -> Path:
     """The flat JSON file with the figures of `fit`, `validate` or `test`."""
     return Path("reports") / f"{stage}.json"
+
+
+def outputs() -> list[Path]:
+    """All that the stages publish, in the order in which they do."""
+    plots, metrics = [PLOTS / stage for stage in STAGES[2:]], map(metrics_file, STAGES[2:])
+    return [PREPARED, SPLITS, MODEL, *plots, REPORT, *metrics]

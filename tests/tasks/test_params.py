@@ -63,3 +63,9 @@ def test_a_wrong_override_writes_nothing(tmp_path):
         with pytest.raises(ConfigurationError):
             params.write_overrides(tmp_path, {"trainer.seed": 3, **wrong})
     assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("source", [".", "data", "data/splits", "data/prepared/a.csv"])
+def test_a_source_that_a_stage_would_write_to_is_refused(tmp_path, source):
+    with pytest.raises(ConfigurationError, match="Move the data"):
+        load(tmp_path, "", {"data.source": source})

@@ -117,3 +117,12 @@ def test_bad_input_is_one_message_and_publishes_nothing(tmp_path):
     text = (tmp_path / "params.yaml").read_text()
     (tmp_path / "params.yaml").write_text(text.replace("max_epochs", "max_epocs"))
     assert "Did you mean 'trainer.max_epochs'" in failure()
+
+
+@pytest.mark.parametrize("name", ["data/splits/train.csv", "models/model.ckpt"])
+def test_init_refuses_a_folder_whose_files_a_stage_would_replace(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(TreadleError, match="would replace"):
+        create(tmp_path, "table")
+    assert not (tmp_path / "params.yaml").exists()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
-from treadle_tasks.layout import PREPARED
+from treadle_tasks.layout import outputs
 
 RecipeName = Literal["images", "table", "graphs", "custom"]
 ColumnKind = Literal["number", "category", "date", "ignore"]
@@ -228,7 +228,8 @@ class Params(Section):
         for key in _REQUIRED_KEYS[recipe]:
             if not self._is_set(key):
                 raise ValueError(f"the recipe {recipe!r} needs {key}")
-        if self.data.source and Path(self.data.source) in PREPARED.parents:
+        source = Path(self.data.source) if self.data.source else None
+        if source and any(source in p.parents or source.is_relative_to(p) for p in outputs()):
             raise ValueError("data.source holds the stages' outputs. Move the data to data/raw")
         for key, readers in self._unread_keys().items():
             if self._is_set(key):

@@ -64,6 +64,9 @@ def _check_arguments(root: Path, recipe: str, data: str | None, target: str | No
     for name in (layout.PARAMS, layout.PIPELINE, _DEPLOYMENTS):
         if (root / name).exists():
             raise ConfigurationError(f"{root / name} already exists. Choose another folder.")
+    for name in layout.outputs():
+        if (root / name).exists():
+            raise ConfigurationError(f"A stage would replace {root / name}. Move it away first.")
     if target and recipe != "table":
         raise ConfigurationError("--target names a column, so it needs --recipe table.")
     if recipe == "table" and data and not target:

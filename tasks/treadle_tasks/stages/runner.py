@@ -176,9 +176,7 @@ def _staging(job: Job) -> Iterator[None]:
 
 
 def _publish(staging: Path) -> None:
-    plots = [layout.PLOTS / stage for stage in layout.STAGES]
-    metrics = [layout.metrics_file(stage) for stage in layout.STAGES]
-    for path in (layout.PREPARED, layout.SPLITS, layout.MODEL, *plots, layout.REPORT, *metrics):
+    for path in layout.outputs():
         if (staging / path).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_dir():
