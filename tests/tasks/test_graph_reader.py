@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 from tests.tasks.projects import create, run_stages
-from treadle_tasks import layout
+from treadle_tasks import layout, splitting
 from treadle_tasks.errors import DataError
-from treadle_tasks.params import Data
+from treadle_tasks.params import Data, Split
 from treadle_tasks.readers import graphs
 from treadle_tasks.usage.prediction import predict
 
@@ -52,3 +52,12 @@ def test_clouds_with_classes_and_no_features_train_and_predict(tmp_path):
 def test_bad_data_is_reported_with_its_file(tmp_path, arrays, message):
     with pytest.raises(DataError, match=message):
         prepare(tmp_path, **arrays)
+
+
+def test_untrained_classes_are_looked_for_among_all_training_nodes(tmp_path, capsys):
+    labels = np.zeros((40, 50), int)
+    labels[:, -1] = 1
+    np.savez(tmp_path / "a.npz", pos=np.random.default_rng(0).random((40, 50, 2)), y=labels)
+    prepared = graphs.prepare(tmp_path / "a.npz", Data(), tmp_path / "out")
+    splitting.write(prepared, Split(validation=0.25, test=0.25), tmp_path / "splits")
+    assert "cannot be learnt" not in capsys.readouterr().out

@@ -82,7 +82,8 @@ def _class_counts(prepared: Prepared, rows: dict[str, Array]) -> dict[str, int]:
     classes = prepared.manifest["classes"]
     if not classes:
         return {}
-    trained = np.bincount(prepared["targets"][rows["train"]], minlength=len(classes))
+    seen = prepared["targets"][prepared.items(rows["train"])]
+    trained = np.bincount(seen, minlength=len(classes))
     if untrained := [name for name, count in zip(classes, trained, strict=True) if not count]:
         print(f"No training sample has the class {listing(untrained)}, so it cannot be learnt.")
     counts = np.bincount(prepared["targets"], minlength=len(classes))
