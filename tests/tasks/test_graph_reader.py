@@ -61,3 +61,8 @@ def test_untrained_classes_are_looked_for_among_all_training_nodes(tmp_path, cap
     prepared = graphs.prepare(tmp_path / "a.npz", Data(), tmp_path / "out")
     splitting.write(prepared, Split(validation=0.25, test=0.25), tmp_path / "splits")
     assert "cannot be learnt" not in capsys.readouterr().out
+
+
+def test_features_under_another_name_are_mentioned(tmp_path, capsys):
+    prepare(tmp_path, pos=LINE, y=LINE, features=LINE)
+    assert "b.npz has no features `x`. Passed over: features." in capsys.readouterr().out

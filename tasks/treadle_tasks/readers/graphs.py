@@ -111,6 +111,8 @@ def _load(path: Path, *, labelled: bool) -> dict[str, Array]:
         ) from None
     if absent := [key for key in needed if key not in found]:
         raise DataError(f"{path} has no array `{absent[0]}`, only {listing(list(names))}.")
+    if "x" not in found and (others := sorted(names.keys() - {"pos", "y"})):
+        print(f"{path} has no features `x`. Passed over: {listing(others)}.")
     if found["pos"].ndim not in (2, 3) or 0 in found["pos"].shape:
         raise DataError(
             f"{path}: `pos` has the shape {found['pos'].shape}. "
