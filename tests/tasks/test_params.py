@@ -44,6 +44,7 @@ def test_a_mistake_is_named_in_one_line(tmp_path, text, message):
 def test_overrides_are_read_as_yaml():
     given = ["optimizer.lr=1e-3", "data.source=s3://a/b", "data.columns={id: ignore}", "a.b=,"]
     assert list(params.parse_overrides(given).values()) == [1e-3, "s3://a/b", {"id": "ignore"}, ","]
+    assert params.parse_overrides(["data.sheet=2024-13-01"]) == {"data.sheet": "2024-13-01"}
     with pytest.raises(ConfigurationError, match="KEY=VALUE"):
         params.parse_overrides(["trainer.max_epochs"])
 

@@ -50,7 +50,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             )
         try:
             overrides[key.strip()] = YAML(typ="safe", pure=True).load(value)
-        except YAMLError:
+        except (YAMLError, ValueError):  # the second for what only looks like a date
             overrides[key.strip()] = value
     return overrides
 
