@@ -172,6 +172,7 @@ def test_a_torchvision_data_set_equals_its_idx_files(tmp_path, monkeypatch):
     [
         (["test_set/cat", "training_set/cat", "training_set/dog"], ["cat", "dog"], [2, 0, 0]),
         (["test_tube", "train_station"], ["test_tube", "train_station"], [0, 0]),
+        (["train_door/old", "train_seat/old"], ["train_door", "train_seat"], [0, 0]),
         (["port/old", "train_station/old"], ["port", "train_station"], [0, 0]),
     ],
 )

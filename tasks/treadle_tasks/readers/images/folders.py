@@ -60,8 +60,8 @@ def _labels(source: Source, names: list[str]) -> tuple[list[str], Array, Array]:
     tops = sorted({name.split("/")[0] for name in names if "/" in name})
     is_flat = all(name.count("/") < 2 for name in names)
     top_roles = {top: role_of_path(top) for top in tops}
-    if is_flat or None in top_roles.values():  # then train_station and test_tube are classes
-        top_roles = {top: role_of_word(top) for top in tops}
+    if is_flat or None in top_roles.values() or len(set(top_roles.values())) < 2:
+        top_roles = {top: role_of_word(top) for top in tops}  # train_station is then a class
     has_splits = Role.TRAIN in top_roles.values()
     others = [top for top, role in top_roles.items() if role is None]
     if others and is_flat:
