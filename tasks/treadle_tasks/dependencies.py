@@ -2,10 +2,13 @@
 
 import ast
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from treadle import storage
+from treadle.errors import ConfigurationError
 from treadle_tasks import layout
 from treadle_tasks.params import Params
 
@@ -40,6 +43,20 @@ def files(stage: str, params: Params, root: Path = Path()) -> list[str]:
         found += [path for path in (model.pretrained, model.init_from) if isinstance(path, str)]
     classes = [data.datamodule] + ([] if stage in ("prepare_data", "setup") else [model.module])
     return found + own_code([name.rpartition(".")[0] for name in classes if name], root)
+
+
+def read_pipeline(root: Path, yaml: YAML) -> Any:
+    """The contents of dvc.yaml, which must have the five stages."""
+    try:
+        document = yaml.load(root / layout.PIPELINE)
+    except YAMLError as error:
+        problem = " ".join(str(error).split())
+        raise ConfigurationError(f"{layout.PIPELINE} is not valid YAML: {problem}") from None
+    stages = document.get("stages") if isinstance(document, dict) else None
+    for stage in layout.STAGES:
+        if not (isinstance(stages, dict) and isinstance(stages.get(stage), dict)):
+            raise ConfigurationError(f"{layout.PIPELINE} has no stage {stage}. Put it back.")
+    return document
 
 
 def pinned_source(root: Path = Path()) -> str | None:

@@ -126,3 +126,14 @@ def test_init_refuses_a_folder_whose_files_a_stage_would_replace(tmp_path, name)
     with pytest.raises(TreadleError, match="would replace"):
         create(tmp_path, "table")
     assert not (tmp_path / "params.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("stages: [", "not valid YAML"), ("", "no stage prepare_data")]
+)
+def test_a_broken_dvc_yaml_is_named(tmp_path, text, message):
+    (create(tmp_path, "table") / "dvc.yaml").write_text(text)
+    with pytest.raises(TreadleError, match=message):
+        project.refresh(tmp_path)
+    with pytest.raises(TreadleError, match=message):
+        run_stages(tmp_path, "prepare_data")

@@ -75,7 +75,7 @@ def _declare_dependencies(root: Path, settings: Params) -> list[str]:
     yaml.preserve_quotes = True
     yaml.width = 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
-    document = yaml.load(root / layout.PIPELINE)
+    document = dependencies.read_pipeline(root, yaml)
     sources = (dependencies.SOURCE_VARIABLE, layout.SOURCE_COPY.as_posix())
     notes = []
     for stage in layout.STAGES:

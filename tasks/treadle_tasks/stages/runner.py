@@ -118,7 +118,7 @@ def _inputs(stage: str, settings: Params) -> list[Path]:
             raise DataError(f"The stage {stage} reads {path}, which does not exist. {remedy}.")
     if not layout.PIPELINE.exists():
         return needed
-    pipeline = YAML(typ="safe").load(layout.PIPELINE)
+    pipeline = dependencies.read_pipeline(Path(), YAML(typ="safe"))
     declared = resolve(pipeline["stages"][stage].get("deps", []))
     for path in needed:
         if not any(path.is_relative_to(dependency) for dependency in declared):
