@@ -160,3 +160,19 @@ def test_another_kind_of_remote_is_a_clear_error(project):
     project.use_remote("ssh://localhost/store")
     with pytest.raises(TreadleError, match="kind ssh://, but Treadle needs S3 or a folder"):
         Checkout().store()
+
+
+def test_a_record_that_lacks_fields_is_named(tmp_path):
+    models = Registry(Store(str(tmp_path), {}))
+    models.store.write("registry/versions/000001.json", {"version": 1})
+    with pytest.raises(TreadleError, match=r"000001\.json is damaged"):
+        models.versions()
+
+
+def test_a_login_in_the_endpoint_is_refused_and_not_shown(project):
+    remote = "[core]\nremote = r\n['remote \"r\"']\nurl = s3://b\n"
+    remote += "endpointurl = http://me:hunter2@127.0.0.1\n"
+    (project.root / ".dvc/config").write_text(remote)
+    with pytest.raises(TreadleError, match="holds a login") as raised:
+        Checkout().store()
+    assert "hunter2" not in str(raised.value)

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from treadle.errors import TreadleError
 from treadle_flows.runs.store import Store
@@ -25,6 +25,8 @@ MODEL = "model.ckpt"
 REPORT = "report.html"
 SNAPSHOT = "snapshot.tar.gz"
 SAMPLES = "samples.npz"
+
+_Record = TypeVar("_Record", bound=BaseModel)
 
 
 def _now() -> datetime:
@@ -96,9 +98,9 @@ class Registry:
 
     def version(self, number: int) -> Version:
         """One version."""
-        if (record := self._read("versions", number)) is None:
+        if (record := self._record(Version, "versions", number)) is None:
             raise TreadleError(f"There is no version {number}. `treadle models` lists them.")
-        return Version.model_validate(record)
+        return record
 
     def versions(self) -> list[Version]:
         """All versions, oldest first."""
@@ -121,13 +123,13 @@ class Registry:
 
     def reigns(self) -> list[Reign]:
         """Every change of champion, oldest first."""
-        turns = self._numbers("champions")
-        return [Reign.model_validate(self._read("champions", turn)) for turn in turns]
+        reigns = (self._record(Reign, "champions", turn) for turn in self._numbers("champions"))
+        return [reign for reign in reigns if reign is not None]
 
     def reign(self) -> Reign | None:
         """The present champion's, if there is one."""
         turns = self._numbers("champions")
-        return Reign.model_validate(self._read("champions", turns[-1])) if turns else None
+        return self._record(Reign, "champions", turns[-1]) if turns else None
 
     def promote(self, number: int, reason: str, after: Reign | None) -> bool:
         """Make a version the champion, unless the reign `after` has already been followed."""
@@ -146,8 +148,7 @@ class Registry:
 
     def decision(self, number: int) -> Decision | None:
         """The gate's decision, if the version has been before it."""
-        record = self._read("decisions", number)
-        return None if record is None else Decision.model_validate(record)
+        return self._record(Decision, "decisions", number)
 
     def is_pruned(self, number: int) -> bool:
         """Whether the version's files have been deleted."""
@@ -199,6 +200,14 @@ class Registry:
     def _numbers(self, kind: str) -> list[int]:
         stems = (Path(entry.name).stem for entry in self.store.entries(f"{FOLDER}/{kind}"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def _record(self, form: type[_Record], kind: str, number: int) -> _Record | None:
+        document = self._read(kind, number)
+        try:
+            return None if document is None else form.model_validate(document)
+        except ValidationError:
+            location = self.store.locate(_name(kind, number))
+            raise TreadleError(f"{location} is damaged. Restore it from a backup.") from None
 
     def _read(self, kind: str, number: int) -> dict[str, Any] | None:
         return self.store.read(_name(kind, number))

@@ -140,6 +140,11 @@ def default_remote(folder: Path) -> dict[str, Any] | None:
             f"The default DVC remote {name!r} is of the kind {scheme}://, but Treadle needs S3 or "
             "a folder. Set one with `dvc remote add --default NAME URL`."
         )
+    if re.match(r"\w+://[^/]*@", remote.get("endpointurl") or ""):  # It is sent to workers.
+        raise ConfigurationError(
+            f"The endpointurl of the DVC remote {name!r} holds a login. Remove it, and give the "
+            "keys as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
     for option in ("version_aware", "worktree", "sse_customer_key"):
         if remote.get(option):
             raise ConfigurationError(

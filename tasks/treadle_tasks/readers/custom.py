@@ -15,7 +15,7 @@ def prepare(source: Path | None, options: Data, folder: Path) -> Prepared:
     files = folder / own_code.FILES
     files.mkdir(parents=True)
     if source is not None:
-        listed = Source(source)
+        listed = Source(source, hidden=True)
         for name in listed.names:
             (files / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(listed.root / name, files / name)

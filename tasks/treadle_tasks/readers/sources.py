@@ -23,12 +23,17 @@ _ROLES = {
     "t10k": Role.TEST,
 }
 _LITTER = re.compile(r"\.|~\$|(__MACOSX|@eaDir|Thumbs\.db|desktop\.ini)$", re.IGNORECASE)
+# Among hidden files, which some formats (such as Zarr) need.
+_HIDDEN_LITTER = re.compile(r"\._|\.(DS_Store|git|ipynb_checkpoints)$")
 
 
 class Source:
     """A file, or a folder's files, without what systems and editors leave lying about."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, hidden: bool = False) -> None:
+        def is_kept(name: str) -> bool:
+            return not (_HIDDEN_LITTER if hidden and name[0] == "." else _LITTER).match(name)
+
         if not path.exists():
             raise DataError(f"There is nothing at {path}.")
         self.path = path
@@ -38,9 +43,9 @@ class Source:
         for parent, folders, names in os.walk(path, followlinks=True):
             inside = Path(parent).relative_to(path).as_posix()
             prefix = "" if inside == "." else f"{inside}/"
-            folders[:] = [name for name in folders if not _LITTER.match(name)]
+            folders[:] = [name for name in folders if is_kept(name)]
             self.folders += [prefix + name for name in folders]
-            self.names += [prefix + name for name in names if not _LITTER.match(name)]
+            self.names += [prefix + name for name in names if is_kept(name)]
         self.names.sort()
 
     def select(self, endings: Collection[str], kind: str) -> list[str]:
@@ -62,18 +67,20 @@ def role_of_word(word: str) -> Role | None:
     return _ROLES.get(word.lower())
 
 
-def role_of_path(name: str) -> Role | None:
+def role_of_path(name: str, *, whole: bool = False) -> Role | None:
     """The split named by a whole part of a path, as in v2/test/a.csv, or else by a word in one."""
     *folders, last = name.split("/")
-    words = [*folders, last.partition(".")[0], *re.split(r"[\W_]+", name)]
+    words = [*folders, last.partition(".")[0], *([] if whole else re.split(r"[\W_]+", name))]
     return next((role for role in map(role_of_word, words) if role is not None), None)
 
 
 def roles_of_files(names: list[str]) -> Array:
     """A source's own splits: folders named train, val and test, or files such as cars_test.csv."""
     roles = [role_of_path(name) for name in names]
-    if Role.TRAIN not in roles:  # then test_results.csv is just a name
-        return np.zeros(len(names), np.int8)
+    if Role.TRAIN not in roles:  # then test_results.csv is just a name, but test.csv is not
+        roles = [role_of_path(name, whole=True) for name in names]
+        if None not in roles:
+            return np.zeros(len(names), np.int8)
     return np.array([role or Role.TRAIN for role in roles], np.int8)
 
 

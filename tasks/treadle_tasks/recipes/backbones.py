@@ -28,6 +28,11 @@ def build(options: Json, shape: Sequence[int], classes: int) -> nn.Module:
         depth = None if options["depth"] == "auto" else options["depth"]
         return _small_cnn(shape, classes, width, depth)
 
+    if sized := [key for key in ("width", "depth") if options[key] != "auto"]:
+        raise ConfigurationError(
+            f"model.{sized[0]} sizes the small CNN, and {name} has a fixed size. Set it to auto."
+        )
+
     from torchvision import models
 
     if name not in (known := models.list_models(models)):

@@ -69,6 +69,9 @@ def _class_names(path: Path, values: list[int]) -> list[str]:
     names = [line.strip() for line in lines if line.strip()]
     if max(values) >= len(names):
         raise DataError(f"{path} names {len(names)} classes, but a label is {max(values)}.")
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise DataError(f"{path} has {twice!r} twice. Give each class a name of its own.")
     return [names[value] for value in values]
 
 

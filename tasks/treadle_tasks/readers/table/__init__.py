@@ -1,5 +1,6 @@
 """Tables: CSV, TSV, Parquet or Excel, as one file or a folder of them."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,9 @@ class _Table:
             self.sheets.append(files.read(source.root / name, wanted, options))
             progress.advance()
         self.require(wanted, None)
+        partitions = {key for name in self._files for key in re.findall(r"([^/=]+)=[^/]*/", name)}
+        if lost := sorted(key for key in partitions if column_key(key) not in self.sheets[0].names):
+            print(f"Not used, as only the folders' names have them: {listing(lost)}.")
         self.size = sum(len(sheet.rows) for sheet in self.sheets)
         if not self.size:
             raise DataError(f"{path} has a header and no rows.")

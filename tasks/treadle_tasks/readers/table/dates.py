@@ -82,10 +82,10 @@ def _order(distinct: Distinct, year_last: Array, fallback: str | None, fault: Fa
         raise fault(distinct.first(rarer), "but other rows have day and month the other way round.")
     if proved:
         return proved[0]
-    if matching(distinct.texts, r"\d+\..*")[year_last].all():
-        return "day_first"  # nobody writes the month first with dots
     if fallback:
         return fallback
+    if matching(distinct.texts, r"\d+\..*")[year_last].all():
+        return "day_first"  # hardly anybody writes the month first with dots
     raise fault(
         distinct.first(year_last),
         "which may have the day or the month first. Set data.date_order to day_first or "
