@@ -13,7 +13,6 @@ from pathlib import Path
 from benchmarks.harness import OURS, Row, seconds
 from treadle_flows.promotion.registry import Registry
 from treadle_flows.runs.checkout import Checkout
-from treadle_tasks import project
 
 _BIN = Path(sys.executable).parent
 
@@ -21,7 +20,7 @@ _BIN = Path(sys.executable).parent
 def rows(device: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "timed")
-        project.create(root, "", "images")
+        subprocess.run([_BIN / "treadle", "init", root], check=True, capture_output=True)
         environment = {
             **{key: value for key, value in os.environ.items() if not key.startswith("PREFECT_")},
             "PATH": f"{_BIN}{os.pathsep}{os.environ['PATH']}",

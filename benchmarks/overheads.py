@@ -94,7 +94,7 @@ def _imports() -> Row:
         "torch alone": "import torch",
     }
     contestants = {name: partial(seconds, partial(_python, line)) for name, line in lines.items()}
-    return compare("Importing", "s", contestants, targets={"torch alone": 0.87}, rounds=7)
+    return compare("Importing", "s", contestants, targets={"torch alone": 0.87}, rounds=11)
 
 
 def _peak(who: str, epochs: int, width: int) -> float:

@@ -46,7 +46,7 @@ def _workloads(device: str) -> Iterator[tuple[str, str, Callable[[Any], float]]]
         partial(tiny_job(1).fit, data=tiny[:1], max_epochs=100),
     )
 
-    batches, size, side = (4, 32, 32) if device == "cpu" else (40, 128, 128)
+    batches, size, side = (20, 32, 32) if device == "cpu" else (40, 128, 128)
     pictures = TensorDataset(torch.randn(batches * size, 3, side, side), labels[: batches * size])
     large = {"fused": True, "precision": "bf16-mixed", "enable_checkpointing": False}
     yield (
@@ -54,7 +54,7 @@ def _workloads(device: str) -> Iterator[tuple[str, str, Callable[[Any], float]]]
         "ms/step",
         partial(Job(_resnet, adamw, device, 1).fit, data=DataLoader(pictures, size), **large),
     )
-    tokens = TensorDataset(torch.randint(1000, (batches * 160, 64)), labels[: batches * 160])
+    tokens = TensorDataset(torch.randint(1000, (batches * 32, 64)), labels[: batches * 32])
     yield (
         "Small transformer",
         "ms/step",

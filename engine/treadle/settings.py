@@ -131,7 +131,9 @@ def translate_lightning_1(arguments: dict[str, Any]) -> dict[str, Any]:
     if "gpus" in arguments:
         gpus = arguments.pop("gpus")
         arguments.update(
-            {"accelerator": "cuda", "devices": gpus} if gpus else {"accelerator": "cpu"}
+            {"accelerator": "cuda", "devices": gpus}
+            if gpus
+            else {"accelerator": "cpu", **arguments}
         )
     if "weights_summary" in arguments:
         depth = arguments.pop("weights_summary")

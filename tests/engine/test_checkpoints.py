@@ -291,6 +291,19 @@ def test_the_loop_goes_on_while_a_copy_is_written():
     assert torch.load(callback.best_model_path)["state_dict"]["w"] == -2
 
 
+def test_large_tensors_of_one_shape_keep_their_own_values():
+    def net():
+        return nn.Sequential(
+            *(nn.Linear(a, b) for a, b in [(4, 600), (600, 600), (600, 600), (600, 2)])
+        )
+
+    model, fitted = Regressor(net=net), trainer(max_epochs=2)
+    fitted.fit(model, pairs(8))
+    saved = torch.load(fitted.checkpoint_callback.best_model_path)
+    live = model.state_dict(), fitted.optimizers[0].state_dict()["state"]
+    torch.testing.assert_close((saved["state_dict"], saved["optimizer_states"][0]["state"]), live)
+
+
 def test_a_folder_that_cannot_be_written_fails_the_fit():
     Path("file").touch()
     with pytest.raises(CheckpointError, match="Could not write"):

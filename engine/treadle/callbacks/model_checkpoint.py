@@ -80,7 +80,7 @@ class ModelCheckpoint(Callback):
         self._last_path = ""
         self._saved_at: tuple[int, int] | None = None
         self._step_seen = 0
-        self._awaits_score = False
+        self._awaits_score = self._is_unprepared = False
         # Kept only so that a fit which a limit cut short has a best file. Resuming drops it.
         self._is_provisional = False
         self._leftovers: list[str] = []
@@ -128,9 +128,14 @@ class ModelCheckpoint(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._step_seen, self._timed_at = trainer.global_step, trainer.current_run.seconds
+        is_first = self is trainer.checkpoint_callbacks[0]
+        self._is_unprepared = is_first and not (self.save_weights_only or trainer.fast_dev_run)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *batch_and_more: Any) -> None:
         every, interval = self.every_n_train_steps, self.train_time_interval
+        if self._is_unprepared and trainer.global_step > self._step_seen:
+            self._is_unprepared = False
+            trainer.current_run.saver.prepare()
         if not every and interval is None:
             return
         run, step = trainer.current_run, trainer.global_step

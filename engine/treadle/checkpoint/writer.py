@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from treadle import storage
 from treadle.checkpoint import files
 from treadle.checkpoint.shards import Shards, shard_file, shard_folder
@@ -25,6 +27,12 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._undo: Callable[[], None] | None = None
+
+    def prepare_for(self, tensors: list[Tensor]) -> None:
+        """Touch the first save's memory behind the loop, which would otherwise wait for that."""
+        if self._thread is None and (self._strategy.is_global_zero or self._strategy.sharded):
+            self._thread = threading.Thread(target=self._snapshots.reserve, args=(tensors,))
+            self._thread.start()
 
     def submit(
         self,

@@ -69,8 +69,12 @@ class SampleOrder:
         if self._loader_generator is not None:
             # A DataLoader draws its workers' seed here; doing the same keeps a plain loop's order.
             torch.empty((), dtype=torch.int64).random_(generator=self._loader_generator)
+        sampler, shard = self._divided(plan.shard)
+        if self._size and (order := _whole_order(sampler, plan.order_seed)) is not None:
+            slices = self._slices(order, self._size, shard, plan.start)
+            return slices if as_tensors else (batch.tolist() for batch in slices)
         self._batches_left = self.count(plan.shard)
-        self._rest = self._batches(plan, as_tensors)
+        self._rest = self._drawn(sampler, shard, plan.order_seed)
         next(islice(self._rest, plan.start, plan.start), None)
         return self._rest
 
@@ -87,16 +91,22 @@ class SampleOrder:
             if name in state:
                 _set_state(holder, state[name])
 
-    def _batches(self, plan: Pass, as_tensors: bool) -> Iterator[Any]:
-        sampler, shard = self._divided(plan.shard)
+    def _slices(
+        self, order: torch.Tensor, size: int, shard: Shard, start: int
+    ) -> Iterator[torch.Tensor]:
+        """Skipping costs nothing here, however late in the pass."""
+        rank, ranks = shard.rank, shard.world_size
+        first, stride = (rank * size, 1) if self._whole_batches else (rank, ranks)
+        end = len(order) - self._drop_last * (len(order) % (size * stride))
+        for begin in range(first, end, size * ranks)[start:]:
+            yield order[begin : begin + size * stride : stride]
+
+    def _drawn(self, sampler: Any, shard: Shard, seed: int) -> Iterator[Any]:
         rank, ranks = shard.rank, shard.world_size
         size = self._size and self._size * (1 if self._whole_batches else ranks)
-        batches: Iterable[Any]
-        if size and (order := _whole_order(sampler, plan.order_seed)) is not None:
-            batches = _slices(order, size, self._drop_last, as_tensors)
-        else:
-            source = BatchSampler(sampler, size, self._drop_last) if size else sampler
-            batches = _drawn_lazily(source, plan.order_seed)
+        batches = _drawn_lazily(
+            BatchSampler(sampler, size, self._drop_last) if size else sampler, seed
+        )
         if ranks > 1 and self._whole_batches:
             batches = islice(batches, rank, None, ranks)
         elif ranks > 1:
@@ -151,13 +161,6 @@ def _whole_order(sampler: Any, seed: int) -> torch.Tensor | None:
     if sampler.replacement or len(sampler) != len(sampler.data_source):
         return None
     return torch.randperm(len(sampler), generator=torch.Generator().manual_seed(seed), device="cpu")
-
-
-def _slices(order: torch.Tensor, size: int, drop_last: bool, as_tensors: bool) -> Iterator[Any]:
-    end = len(order) - len(order) % size if drop_last else len(order)
-    for begin in range(0, end, size):
-        batch = order[begin : begin + size]
-        yield batch if as_tensors else batch.tolist()
 
 
 def _drawn_lazily(batches: Iterable[Any], seed: int) -> Iterator[Any]:

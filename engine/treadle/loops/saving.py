@@ -4,11 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch.nn.parameter import is_lazy
+
+from treadle.checkpoint.shards import local_part
 from treadle.checkpoint.weights import require_finite
 from treadle.checkpoint.writer import Writer
 from treadle.hook_table import call
 from treadle.loops import state
 from treadle.loops.run import Run
+
+_LARGE_BYTES = 2**20
 
 
 @dataclass
@@ -25,6 +31,15 @@ class Saver:
     def __init__(self, run: Run) -> None:
         self._run, self.writer = run, Writer(run.strategy)
         self.requests: list[SaveRequest] = []
+
+    def prepare(self) -> None:
+        """Get ready for a large first save. Call it once the optimizers have their state."""
+        optimizers = self._run.trainer.optimizers
+        states = (v for o in optimizers for own in o.state.values() for v in own.values())
+        live = (v for v in (*self._run.module.parameters(), *states) if torch.is_tensor(v))
+        dense = (local_part(t.detach()) for t in live if not is_lazy(t) and not t.is_sparse)
+        if large := [tensor for tensor in dense if tensor.nbytes >= _LARGE_BYTES]:
+            self.writer.prepare_for(large)
 
     def flush(self) -> None:
         """Start writing what was requested. Every rank calls this."""
