@@ -8,11 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
+_SCALARS = {type(None), bool, int, float, str}
+
 
 def map_leaves(value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
     """A copy of `value` with `change` applied to each leaf; other objects pass through."""
     if is_leaf(value):
         return change(value)
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, list | tuple):
         items = [map_leaves(item, is_leaf, change) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

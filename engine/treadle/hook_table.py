@@ -4,7 +4,8 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from treadle.errors import ConfigurationError
 
@@ -12,6 +13,7 @@ Hook = Callable[..., Any]
 _Class = TypeVar("_Class", bound=type)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _defaults: set[int] = set()
+_forms: WeakKeyDictionary[Hook, "_Form"] = WeakKeyDictionary()
 
 
 def default_hooks(cls: _Class) -> _Class:
@@ -36,22 +38,46 @@ def find(owner: object, name: str, offered: int, *, named_only: bool = False) ->
     if not defines(owner, name):
         return None
     hook: Hook = getattr(owner, name)
-    parameters = list(inspect.signature(hook).parameters.values())
-    positional = [parameter for parameter in parameters if parameter.kind in _POSITIONAL]
-    missing = [p.name for p in positional[offered:] if p.default is p.empty]
+    form = _form_of(hook)
+    missing = form.required[offered:]
     if missing:
         raise ConfigurationError(
             f"{type(owner).__name__}.{name} requires {', '.join(missing)}, but it is called with "
             f"{offered} argument(s) here. Remove the parameter, or give it a default."
         )
-    taken = len(positional)
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+    taken = form.positional
+    if form.takes_more:
         taken = max(taken, 1) if named_only else offered
-    if taken < offered and any(
-        p.kind is p.KEYWORD_ONLY and p.name == "dataloader_idx" for p in parameters
-    ):
+    if taken < offered and form.names_loader:
         return lambda *arguments: hook(*arguments[:taken], dataloader_idx=arguments[-1])
     return hook if taken >= offered else lambda *arguments: hook(*arguments[:taken])
+
+
+class _Form(NamedTuple):
+    """What a hook's signature says about calling it."""
+
+    required: list[str]
+    positional: int
+    takes_more: bool
+    names_loader: bool
+
+
+def _form_of(hook: Hook) -> _Form:
+    """Reading a signature takes longer than a small step, so each method's is kept."""
+    method = getattr(hook, "__func__", None)
+    if inspect.isfunction(method) and method in _forms:
+        return _forms[method]
+    parameters = inspect.signature(hook).parameters.values()
+    positional = [p for p in parameters if p.kind in _POSITIONAL]
+    form = _Form(
+        [p.name for p in positional if p.default is p.empty],
+        len(positional),
+        any(p.kind is p.VAR_POSITIONAL for p in parameters),
+        any(p.kind is p.KEYWORD_ONLY and p.name == "dataloader_idx" for p in parameters),
+    )
+    if inspect.isfunction(method):
+        _forms[method] = form
+    return form
 
 
 class HookTable:

@@ -240,11 +240,9 @@ class ModelCheckpoint(Callback):
         self._saved_at = run.progress.moment
         if not self._ranking.admits(score):
             return
-        self._settle()
         displaced = [*self._ranking.displaced(), *self._leftovers]
         path = self._free_path(run, displaced)
-        undo = partial(setattr, self._ranking, "kept", dict(self._ranking.kept))
-        self._ranking.add(path, score)
+        undo = self._ranking.add(path, score)
         self._leftovers = []
         now = weights_of(run.module) if validated else {}
         changed = {k: v for k, v in validated.items() if not torch.equal(v, now[k])}
@@ -261,24 +259,15 @@ class ModelCheckpoint(Callback):
 
     def _free_path(self, run: "Run", displaced: list[str]) -> str:
         """A path that overwrites no kept file and no other run's. Rank 0's choice holds."""
-        template = self.filename or "{epoch}-{step}"
-        names = {match[1] for match in _FIELD.finditer(template)} & run.metrics.latest.keys()
-        values = run.metrics.merged({name: run.metrics.latest[name] for name in sorted(names)})
-        values.update(epoch=run.progress.last_epoch, step=run.progress.global_step)
-
-        def filled(field: re.Match[str]) -> str:
-            value, form = values.get(field[1], math.nan), field[2] or ""
-            text = format(int(value) if form.endswith("d") and value == value else value, form)
-            return f"{field[1]}={text}" if self.auto_insert_metric_name else text
-
-        stem, path = storage.join(self.dirpath or "", _FIELD.sub(filled, template)), ""
+        name = _filled(self.filename or "{epoch}-{step}", run, self.auto_insert_metric_name)
+        stem, path, exists = storage.join(self.dirpath or "", name), "", run.saver.writer.exists
         requested = {request.path for request in run.saver.requests}
         cut_off = run.start.cut_off if run.start else frozenset()
         for version in count() if run.strategy.is_global_zero else ():
             path = f"{stem}-v{version}.ckpt" if version else f"{stem}.ckpt"
             taken = path in self._ranking.kept or path in requested
             replaceable = path in displaced or not (version or self.enable_version_counter)
-            if replaceable or not (taken or (path not in cut_off and storage.exists(path))):
+            if replaceable or not (taken or (path not in cut_off and exists(path))):
                 break
         return run.strategy.broadcast(path)  # type: ignore[no-any-return]
 
@@ -330,3 +319,17 @@ class ModelCheckpoint(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_wait_for_writer": None}
+
+
+def _filled(template: str, run: "Run", with_names: bool) -> str:
+    """A file name, with the logged values that its fields ask for. Every rank calls this."""
+    names = {match[1] for match in _FIELD.finditer(template)} & run.metrics.latest.keys()
+    values = run.metrics.merged({name: run.metrics.latest[name] for name in sorted(names)})
+    values.update(epoch=run.progress.last_epoch, step=run.progress.global_step)
+
+    def filled(field: re.Match[str]) -> str:
+        value, form = values.get(field[1], math.nan), field[2] or ""
+        text = format(int(value) if form.endswith("d") and value == value else value, form)
+        return f"{field[1]}={text}" if with_names else text
+
+    return _FIELD.sub(filled, template)

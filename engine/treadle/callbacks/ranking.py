@@ -1,6 +1,7 @@
 """Which checkpoints to keep."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from treadle.errors import ConfigurationError
@@ -22,6 +23,7 @@ class Ranking:
     sign: int
     kept: dict[str, float | None] = field(default_factory=dict)
     """In the order of saving."""
+    _added: int = 0
 
     def ordered(self) -> list[str]:
         """The best first."""
@@ -43,7 +45,16 @@ class Ranking:
             [] if self.size == -1 or len(self.kept) < self.size else self.ordered()[self.size - 1 :]
         )
 
-    def add(self, path: str, score: float | None) -> None:
+    def add(self, path: str, score: float | None) -> Callable[[], None]:
+        """Returns what takes back this file and all later ones, should its write fail."""
+        before, number = dict(self.kept), self._added
         for displaced in self.displaced():
             del self.kept[displaced]
         self.kept[path] = score
+        self._added += 1
+
+        def undo() -> None:
+            if number < self._added:
+                self.kept, self._added = before, number
+
+        return undo

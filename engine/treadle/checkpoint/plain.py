@@ -27,7 +27,7 @@ from treadle.errors import CheckpointError
 KeyPath = tuple[Any, ...]
 Note = tuple[KeyPath, str, Any]
 
-_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 _FACTORIES = {"list": list, "int": int, "float": float, "dict": dict, "set": set}
 _STOCK = {"torch": torch, "nn": nn, "functional": nn.functional, "optim": torch.optim}
 
@@ -78,9 +78,9 @@ class Flattener:
     def _mapping(self, value: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:
         flat = type(value)()
         for key, item in value.items():
-            if type(key) is not str:
+            if type(key) not in _PLAIN:
                 key = Flattener(self._copy_tensor).flatten(key, path)
-            flat[key] = self.flatten(item, (*path, key))
+            flat[key] = item if type(item) in _PLAIN else self.flatten(item, (*path, key))
         if hasattr(value, "_metadata"):  # Layers' format versions, on a state dict.
             flat._metadata = dict(value._metadata)  # type: ignore[attr-defined]
         return flat

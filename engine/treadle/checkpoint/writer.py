@@ -27,6 +27,7 @@ class Writer:
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._undo: Callable[[], None] | None = None
+        self._changing: Sequence[str] = ()
 
     def prepare_for(self, tensors: list[Tensor]) -> None:
         """Touch the first save's memory behind the loop, which would otherwise wait for that."""
@@ -66,9 +67,15 @@ class Writer:
             except BaseException as error:
                 self._error = error
 
-        self._undo = on_failure
+        self._undo, self._changing = on_failure, [*paths, *then_remove]
         self._thread = threading.Thread(target=work, name="treadle-checkpoint")
         self._thread.start()
+
+    def exists(self, path: str) -> bool:
+        """Whether a file is at `path` once the last save is in place."""
+        if path in self._changing:
+            self.wait()
+        return storage.exists(path)
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 # The phases of an epoch.
 NEW, BATCHES, CLOSING, DONE = range(4)
@@ -26,6 +27,9 @@ class Progress:
     """The hooks of this epoch's end that have been called."""
     evaluated_batches: int = 0
     """The step axis of values that evaluation logs per batch."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__slots__}
 
     def become(self, other: "Progress") -> None:
         """In place, since the parts of a run share this object."""

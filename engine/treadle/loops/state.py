@@ -1,7 +1,6 @@
 """The one list of what a checkpoint holds, and how each part comes back."""
 
 import copy
-import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -66,7 +65,7 @@ def loop_state(run: Run) -> dict[str, Any]:
     loggers = run.trainer.loggers if run.strategy.is_global_zero else []
     training = dict(run.held_state or _disturbed_by_validation(run))
     return {
-        "progress": dataclasses.asdict(run.progress),
+        "progress": run.progress.as_dict(),
         "seconds": run.earlier_seconds + run.seconds if timed else 0.0,
         "batches": loaders.counts[0] if loaders.counts else None,
         "is_last_batch": run.is_last_batch,

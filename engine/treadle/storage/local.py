@@ -1,5 +1,8 @@
 """Files on a disk, replaced by rename."""
 
+# pathlib would be a tenth of a small checkpoint's cost.
+# ruff: noqa: PTH103, PTH108, PTH110, PTH118, PTH120, PTH123, PTH208
+
 import fcntl
 import os
 import shutil
@@ -11,6 +14,8 @@ from typing import IO
 from treadle.storage.base import Entry
 
 _UNFINISHED = ".treadle-partial"
+# torch.save makes many small writes, and after each system call its thread queues for the GIL.
+_BUFFER_BYTES = 2**18
 
 
 class LocalFiles:
@@ -18,28 +23,24 @@ class LocalFiles:
 
     @contextmanager
     def writing(self, location: str, *, exclusive: bool) -> Iterator[IO[bytes]]:
-        target = Path(location)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        _clear_abandoned(target.parent)
-        with _unfinished_file(target.parent) as (path, file):
+        folder = os.path.dirname(location) or "."
+        _make_ready(folder)
+        with _unfinished_file(folder) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-            if exclusive:
-                os.link(path, target)
-            else:
-                path.replace(target)
-        _sync_folder(target.parent)
+            (os.link if exclusive else os.replace)(file.name, location)
+        _sync_folder(folder)
 
     def reading(self, location: str) -> IO[bytes]:
-        return Path(location).open("rb")
+        return open(location, "rb")
 
     def exists(self, location: str) -> bool:
-        return Path(location).exists()
+        return os.path.exists(location)
 
     def list_names(self, folder: str) -> list[str]:
         try:
-            names = [path.name for path in Path(folder).iterdir()]
+            names = os.listdir(folder)
         except (FileNotFoundError, NotADirectoryError):
             return []
         return [name for name in names if not name.endswith(_UNFINISHED)]
@@ -54,7 +55,7 @@ class LocalFiles:
                     yield Entry(name, stat.st_size, stat.st_mtime, tag)
 
     def remove(self, location: str) -> None:
-        Path(location).unlink(missing_ok=True)
+        _unlink(location)
 
     def remove_tree(self, folder: str) -> None:
         with suppress(FileNotFoundError):
@@ -62,31 +63,42 @@ class LocalFiles:
 
 
 @contextmanager
-def _unfinished_file(folder: Path) -> Iterator[tuple[Path, IO[bytes]]]:
+def _unfinished_file(folder: str) -> Iterator[IO[bytes]]:
     """A new file, locked for as long as its writer lives, and deleted afterwards."""
     while True:
-        path = folder / f".{os.urandom(8).hex()}{_UNFINISHED}"
+        path = os.path.join(folder, f".{os.urandom(8).hex()}{_UNFINISHED}")
         try:
-            with path.open("xb") as file:
+            with open(path, "xb", _BUFFER_BYTES) as file:
                 with suppress(OSError):  # Some cluster file systems have no locks.
                     fcntl.flock(file, fcntl.LOCK_EX)
                 # Another writer may have cleared it in the instant before it was locked.
-                if path.exists():
-                    yield path, file
+                if os.path.exists(path):
+                    yield file
                     return
         finally:
-            path.unlink(missing_ok=True)
+            _unlink(path)
 
 
-def _clear_abandoned(folder: Path) -> None:
-    """Delete what killed writers left: unfinished files that nobody has locked."""
-    for path in folder.glob(f".*{_UNFINISHED}"):
-        with suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.unlink()
+def _make_ready(folder: str) -> None:
+    """Make the folder, or delete what killed writers left: unfinished files that nobody locks."""
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        os.makedirs(folder, exist_ok=True)
+        return
+    for name in names:
+        if name.endswith(_UNFINISHED):
+            with suppress(OSError), open(os.path.join(folder, name), "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(file.name)
 
 
-def _sync_folder(folder: Path) -> None:
+def _unlink(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

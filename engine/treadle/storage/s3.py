@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import IO, Any
 
 from treadle.storage.base import Entry, StorageError, StorageUnavailableError
@@ -90,7 +91,8 @@ class S3Objects:
             for item in page.get("Contents", []):
                 if not item["Key"].endswith("/"):  # Consoles mark folders with such keys.
                     name, tag = item["Key"].removeprefix(prefix), item["ETag"].strip('"')
-                    yield Entry(name, item["Size"], item["LastModified"].timestamp(), tag)
+                    modified = datetime.fromisoformat(item["LastModified"]).timestamp()
+                    yield Entry(name, item["Size"], modified, tag)
 
     def remove(self, location: str) -> None:
         with self._request(location) as (client, bucket, key):
@@ -142,6 +144,8 @@ def _connect(access: S3Access) -> Any:
     import botocore.session
 
     core = botocore.session.Session(profile=access.profile)
+    # Times stay text: botocore's own parser would take most of the time of a long listing.
+    core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
     for name in ("credentials_file", "config_file"):
         if path := getattr(access, name):
             core.set_config_variable(name, path)
