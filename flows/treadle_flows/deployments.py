@@ -35,6 +35,10 @@ class Deployments(NamedTuple):
             )
         return self.by_flow[flow]
 
+    def address(self, flow: str) -> str:
+        """How Prefect names a flow's deployment; if the file has none, its usual name."""
+        return f"{flow}/{self.by_flow[flow].name if flow in self.by_flow else self.project}"
+
 
 def prefect_yaml(name: str) -> str:
     """The file's text for a new project."""

@@ -81,7 +81,7 @@ def _disk(root: Path) -> Results:
 
 def _server() -> Results:
     url = address.connect()
-    yield OK, f"Prefect {client().api_version()} answers at {address.shown(url)}."
+    yield OK, f"Prefect {client().api_version()} answers at {url}."
 
 
 def _project(root: Path) -> Results:
@@ -111,8 +111,8 @@ def _remote(checkout: Checkout) -> Results:
 
 
 def _deployments(checkout: Checkout) -> Results:
-    for flow, wanted in checkout.deployments.by_flow.items():
-        name = f"{flow}/{wanted.name}"
+    for flow in checkout.deployments.by_flow:
+        name = checkout.deployments.address(flow)
         try:
             deployed = client().read_deployment_by_name(name)
         except ObjectNotFound:

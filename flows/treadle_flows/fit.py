@@ -12,8 +12,10 @@ from prefect.states import Completed, Failed
 from treadle.version import __version__
 from treadle_flows import settings
 from treadle_flows.runs import snapshot
+from treadle_flows.runs.credentials import Credentials
 from treadle_flows.runs.mirror import Mirror
-from treadle_flows.runs.store import Store, with_own_credentials
+from treadle_flows.runs.remote import with_own_credentials
+from treadle_flows.runs.store import Store
 from treadle_flows.runs.workspace import Workspace, workspace
 from treadle_flows.scheduling import devices, liveness, nodes
 from treadle_flows.scheduling.api import this_run
@@ -85,7 +87,7 @@ def _fetch_inputs(job: Job, store: Store, dvc: Dvc) -> None:
         raise UnmeetableError(
             f"On this worker the inputs of {job.stage} are missing or not the sender's: "
             f"{', '.join(missing or outside or needs['files'])}. Only files inside the project are "
-            "sent, so move them there."
+            "sent, and none that may hold credentials."
         )
 
 
@@ -106,8 +108,8 @@ def _run_stage(job: Job, store: Store, space: Workspace, seen: devices.Devices) 
 
 def _hand_back(job: Job, store: Store, dvc: Dvc) -> None:
     store.transfer(lambda: dvc.call("push", targets=[job.stage], remote=store.remote))
-    uncached = dvc.call("uncached_outputs", stage=job.stage)
-    snapshot.save(store, job.uncached_outputs, dvc.root, uncached)
+    uncached = dvc.call("uncached_outputs", stages=[job.stage])
+    snapshot.save(store, job.uncached_outputs, dvc.root, uncached, Credentials(dvc.root))
     store.write(job.result, {"entry": dvc.call("lock_entry", stage=job.stage)})
 
 

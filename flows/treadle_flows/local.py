@@ -1,7 +1,6 @@
 """The train flow in place, as `treadle run` runs it."""
 
 import logging
-from functools import partial
 
 from prefect import flow
 from prefect.client.schemas.objects import State
@@ -11,44 +10,28 @@ from prefect.states import Completed, Failed
 
 from treadle.errors import TreadleError
 from treadle_flows import artifacts
+from treadle_flows.head_start import HeadStart
 from treadle_tasks import layout
 from treadle_tasks.errors import StageError
-from treadle_tasks.orchestration.driver import Dvc
-from treadle_tasks.orchestration.stage_tasks import log, reproduce, run_stages
+from treadle_tasks.orchestration.stage_tasks import log, run_stages
 
 
-class _Console(logging.Handler):
-    """Prints the stages' own lines, without Prefect's account of states."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.error_shown = False
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "for_console", False):
-            line = record.getMessage()
-            self.error_shown |= line.startswith("error: ")
-            print(line, flush=True)
-
-
-def train_in_place(project: str, dvc: Dvc) -> None:
+def train_in_place(project: str, stages: HeadStart) -> None:
     """Run the flow, and raise its failure."""
 
     @flow(name="train", persist_result=False)
     def train() -> State[None]:
         try:
-            for note in dvc.call("refresh"):
-                log(note)
-            run_stages(layout.STAGES, partial(reproduce, dvc))
-            artifacts.publish_metrics(project, dvc.root)
+            stages.follow_step(log)  # The refresh.
+            run_stages(layout.STAGES, lambda _: stages.follow_step(log))
+            artifacts.publish_metrics(project, stages.root)
         except (TreadleError, OSError) as error:
             return Failed(message=str(error))
         return Completed()
 
-    console = _Console()
+    # The stages' lines are on the console already, and Prefect's account of states adds nothing.
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logger = logging.getLogger(name)
-        logger.addHandler(console)
         logger.setLevel(logging.INFO)
         logger.propagate = False
     try:
@@ -58,4 +41,4 @@ def train_in_place(project: str, dvc: Dvc) -> None:
         EventsWorker.drain_all()
     if not state.is_completed():
         message = state.message or state.name or ""
-        raise StageError(message.splitlines()[0] if console.error_shown else message)
+        raise StageError(message.splitlines()[0] if stages.has_shown_error else message)

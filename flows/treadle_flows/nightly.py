@@ -91,15 +91,14 @@ def _already_judged(
     """The version that tonight would only repeat: the champion, or the last one judged."""
     if champion and champion.inputs == inputs:
         return champion
-    for version in models.newest_first():
-        if decision := models.decision(version.version):
-            rules = run.params.promotion.model_dump(mode="json", exclude={"notify", "keep"})
-            # New rules give a refused model another chance. A roll-back stands.
-            is_settled = (
-                decision.promoted or rules.items() <= version.parameters["promotion"].items()
-            )
-            return version if version.inputs == inputs and is_settled else None
-    return None
+    if not (decisions := models.decisions()):
+        return None
+    last = models.version(max(decisions))
+    rules = run.params.promotion.model_dump(mode="json", exclude={"notify", "keep"})
+    # New rules give a refused model another chance. A roll-back stands.
+    has_same_rules = rules.items() <= last.parameters["promotion"].items()
+    is_settled = decisions[last.version].promoted or has_same_rules
+    return last if last.inputs == inputs and is_settled else None
 
 
 def _check_data(run: DeployedRun, champion: Version | None) -> list[str]:
@@ -111,7 +110,7 @@ def _check_data(run: DeployedRun, champion: Version | None) -> list[str]:
         raise DataError(
             f"Stopped before training. Against the data of version {champion.version}, "
             f"{'; '.join(problems)}. Mend the source. If the change is meant, run "
-            f"train/{run.checkout.name} and `treadle promote` its version."
+            f"{run.checkout.deployments.address('train')} and `treadle promote` its version."
         )
     return data_checks.drift(champion.data, data)
 

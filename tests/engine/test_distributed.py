@@ -32,11 +32,11 @@ from tests.engine.models import (
     values,
 )
 from tests.engine.test_resume import stop_by_crash, stop_by_signal
-from tests.support.processes import free_ports
 from treadle import DataModule, checkpoint
 from treadle.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from treadle.distributed import placement, processes, reducer
 from treadle.errors import CheckpointError, ConfigurationError, NonFiniteError, RankError
+from treadle_flows.ports import free_ports
 
 two = partial(trainer, devices=2)
 

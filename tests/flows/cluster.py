@@ -13,8 +13,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.processes import free_ports, is_alive, kill_tree, wait_for
+from tests.support.processes import is_alive, kill_tree, wait_for
 from treadle_flows.deployments import prefect_yaml
+from treadle_flows.ports import free_ports
 from treadle_tasks import params, project
 
 BIN = Path(sys.executable).parent

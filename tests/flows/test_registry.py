@@ -14,6 +14,7 @@ from treadle_flows.promotion import housekeeping, registry
 from treadle_flows.promotion.choice import resolve_model
 from treadle_flows.promotion.registry import Decision, Registry, Version
 from treadle_flows.runs.checkout import Checkout
+from treadle_flows.runs.remote import without_credentials
 from treadle_flows.runs.store import Store
 from treadle_tasks import layout
 from treadle_tasks.params import Promotion
@@ -76,6 +77,9 @@ def test_what_dead_runs_left_is_pruned_after_two_weeks(tmp_path):
     kept = {add(models, tmp_path, "a").file(registry.MODEL), "registry/versions/000001.json"}
     for name in ("runs/dead/x", "resume/dead/0/x", "registry/files/dead/x", "resume/live/0/old"):
         models.store.write(name, {})
+    half_pruned = add(models, tmp_path, "b")
+    models.settle(half_pruned.version, pruned=True)
+    kept |= {"registry/versions/000002.json", "registry/fates/000002.json"}
     long_ago = time.time() - 15 * 86_400
     for path in (tmp_path / "store").rglob("*"):
         os.utime(path, (long_ago, long_ago))
@@ -152,7 +156,7 @@ def test_the_remotes_own_credentials_are_used_and_not_passed_on(project, s3_serv
     models = housekeeping.open_registry(Checkout())
     add(models, tmp_path, "a")
     assert len(project.models()) == 1
-    passed_on = models.store.public_remote()
+    passed_on = without_credentials(models.store.remote)
     assert own.items() <= passed_on.items() and not secret.keys() & passed_on.keys()
 
 

@@ -1,6 +1,8 @@
 """`treadle run` and `treadle up`, on a machine where nothing has been set up."""
 
 import json
+import re
+import shlex
 import shutil
 import signal
 import socket
@@ -11,7 +13,8 @@ import psutil
 import pytest
 
 from tests.flows.cluster import BIN, Api, Project, bare_environment, wait_until_gone
-from tests.support.processes import free_ports, kill_tree, wait_for
+from tests.support.processes import kill_tree, wait_for
+from treadle_flows.ports import free_ports
 from treadle_tasks import layout
 
 
@@ -90,6 +93,8 @@ def test_killing_the_flow_leaves_no_process_and_the_next_run_resumes(trained, tm
 def test_up_serves_deployed_runs_and_stops_cleanly(trained):
     (port,) = free_ports(1)
     api, log = Api(f"http://127.0.0.1:{port}/api"), trained.control / "up.log"
+    deployments = trained.root / "prefect.yaml"
+    deployments.write_text(deployments.read_text().replace('- name: "my toy"', "- name: it's new"))
     status = trained.command("git", "status", "--porcelain").stdout
     files = {name: (trained.root / name).read_bytes() for name in ("params.yaml", "dvc.lock")}
     with log.open("w") as output:
@@ -102,13 +107,11 @@ def test_up_serves_deployed_runs_and_stops_cleanly(trained):
         )
     try:
         wait_for(lambda: "started" in log.read_text() or up.poll() is not None, "the worker")
-        watched = trained.command(
-            *("prefect", "deployment", "run", "train/my toy", "--watch", "--watch-interval=1"),
-            *("-p", 'overrides={"trainer.max_epochs": 1}'),
-            PREFECT_API_URL=api.url,
-        )
+        hint = shlex.split(re.search("prefect deployment run.*", log.read_text())[0])
+        overrides = 'overrides={"trainer.max_epochs": 1}'
+        watched = trained.command(*hint, "-p", overrides, PREFECT_API_URL=api.url)
         assert "Completed" in watched.stdout
-        deployment = {"any_": [api.deployment("train", trained)["id"]]}
+        deployment = {"any_": [api.get("/deployments/name/train/it's new")["id"]]}
         (run,) = api.runs(deployment_id=deployment)
         wait_for(lambda: len(api.tasks(run)) == 5, "the tasks to be recorded")
         assert {task["name"] for task in api.tasks(run)} == set(layout.STAGES)

@@ -31,6 +31,36 @@ def test_a_snapshot_has_tracked_and_declared_files_but_no_credentials(toy):
     assert not files & {".env", "keys/prod.env", "credentials.json", ".dvc/config", "archive"}
 
 
+def test_files_that_settings_name_as_credentials_enter_no_archive(toy, tmp_path, monkeypatch):
+    named = ["conf/aws", "conf/profiles", "conf/gcs.json", "conf/login", "conf/token"]
+    for name in [*named, "conf/plain", "../home/.aws/credentials", ".dvc/cache/data"]:
+        storage.write_bytes(toy.root / name, b"made up")
+    (toy.root / "pyproject.toml").write_text('[tool.prefect]\napi.key = "made up"')
+    (toy.root / ".dvc/config.local").write_text(
+        "['remote \"a\"']\nurl = s3://a\ncredentialpath = ../conf/aws\n"
+        f"configpath = {toy.root}/conf/profiles\n"
+        "['remote \"b\"']\nurl = gs://b\ncredentialpath = ../conf/gcs.json\n"
+        "['remote \"c\"']\nurl = ssh://127.0.0.1/c\nkeyfile = ../conf/login\n"
+    )
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", "conf/token")
+    (toy.root / "conf/twin").hardlink_to(toy.root / "conf/aws")
+    links = {"alias": "aws", "home": "../../home/.aws/credentials", "data": "../.dvc/cache/data"}
+    for name, target in (links | {"dvc": "../.dvc/config.local"}).items():
+        (toy.root / "conf" / name).symlink_to(target)
+    toy.command("git", "add", "conf", "pyproject.toml")
+
+    checkout, harmless = Checkout(toy.root), ["conf/data", "conf/plain"]
+    selected = snapshot.select(checkout, params.load(toy.root))
+    assert [name for name in selected if name.startswith(("conf", "pyproject"))] == harmless
+    # A stage's inputs are sent from a workspace, which links the folders that git ignores.
+    store = Store(str(tmp_path / "store"), {})
+    with workspace(tmp_path / "runs", tmp_path / "cache") as space:
+        space.link("conf", toy.root / "conf")
+        snapshot.save(store, "inputs", space.root, ["conf"], checkout.credentials)
+    snapshot.restore(store, "inputs", tmp_path / "worker")
+    assert [entry.name for entry in storage.walk(tmp_path / "worker")] == harmless
+
+
 def test_an_experiment_holds_the_workspaces_files_and_leaves_git_alone(toy, tmp_path):
     checkout = Checkout(toy.root)
     status, head = toy.command("git", "status", "--porcelain").stdout, checkout.head()

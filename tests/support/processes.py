@@ -1,18 +1,9 @@
-"""Ports, waiting and clean-up for tests that start real servers."""
+"""Waiting and clean-up for tests that start real servers."""
 
 import contextlib
-import socket
 import time
 
 import psutil
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for one in sockets:
-            one.bind(("127.0.0.1", 0))
-        return [one.getsockname()[1] for one in sockets]
 
 
 def wait_for(condition, what, timeout=240, interval=0.2):

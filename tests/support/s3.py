@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import free_ports, kill_tree, wait_for
+from tests.support.processes import kill_tree, wait_for
+from treadle_flows.ports import free_ports
 
 BUCKET = "treadle"
 ACCESS_KEY = "test-access-key"

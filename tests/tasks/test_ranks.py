@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
-from tests.support.processes import free_ports
 from tests.tasks.projects import change, command, create, figures, run_stages, weights
 from treadle.errors import ConfigurationError
+from treadle_flows.ports import free_ports
 
 TWO = {"resources.devices": 2, "resources.accelerator": "cpu"}
 

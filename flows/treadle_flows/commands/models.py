@@ -3,7 +3,6 @@
 import json
 import math
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -57,21 +56,23 @@ def main(
     elif records := _records(models):
         Console(markup=False, highlight=False).print(_table(records))
     else:
-        print(f"No model is registered yet. Deployed runs add them: train/{checkout.name}.")
+        train = checkout.deployments.address("train")
+        print(f"No model is registered yet. Deployed runs add them: {train}.")
 
 
 def _records(models: Registry) -> list[dict[str, Any]]:
     champions = [reign.version for reign in models.reigns()]
+    decisions, is_pruned = models.decisions(), models.fates()
 
     def describe(version: Version) -> dict[str, Any]:
-        number, decision = version.version, models.decision(version.version)
+        number, decision = version.version, decisions.get(version.version)
         is_champion = [number] == champions[-1:]
         if number in champions:
             status = "champion" if is_champion else "past champion"
         elif decision is None:
             status = "not judged"
         else:
-            status = "pruned" if models.is_pruned(number) else "refused"
+            status = "pruned" if is_pruned.get(number) else "refused"
         return {
             "version": number,
             "champion": is_champion,
@@ -82,8 +83,7 @@ def _records(models: Registry) -> list[dict[str, Any]]:
             "snapshot": models.store.locate(version.file(registry.SNAPSHOT)),
         }
 
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(describe, models.versions()))
+    return [describe(version) for version in models.versions()]
 
 
 def _table(records: list[dict[str, Any]]) -> Table:

@@ -8,10 +8,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from treadle_flows import artifacts, deployments
+from treadle_flows.head_start import HeadStart
 from treadle_flows.scheduling import address
 from treadle_flows.scheduling.server import Server
 from treadle_tasks import layout, params
-from treadle_tasks.orchestration.driver import Dvc
 
 
 def main(
@@ -33,23 +33,18 @@ def main(
         server = None
         if not os.environ.get(address.URL_VARIABLE):
             server = stack.enter_context(Server(embedded=True))
-        dvc = stack.enter_context(Dvc(root, _log))
-        from treadle_flows.local import train_in_place
-
+        stages = stack.enter_context(HeadStart(root))
         if url := address.configured_url():
             address.use(url)
-        elif server:
+        params.write_overrides(root, overrides)
+        stages.start()
+        from treadle_flows.local import train_in_place
+
+        if server and not url:
             server.wait_until_ready()
             address.use(server.url)
-        params.write_overrides(root, overrides)
-        train_in_place(project, dvc)
+        train_in_place(project, stages)
         _summarise(root)
-
-
-def _log(line: str) -> None:
-    from treadle_tasks.orchestration.stage_tasks import log
-
-    log(line)
 
 
 def _summarise(root: Path) -> None:

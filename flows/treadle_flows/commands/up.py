@@ -1,6 +1,7 @@
 """`treadle up`."""
 
 import asyncio
+import shlex
 
 from treadle import storage
 from treadle_flows.runs.checkout import Checkout
@@ -29,10 +30,11 @@ def main(*, port: int = 4200) -> None:
         has_gpus = devices.visible().are_gpus
         ours = checkout.deployments.by_flow
         pools = sorted({one.pool for flow, one in ours.items() if flow != "fit" or has_gpus})
+        train = shlex.quote(checkout.deployments.address("train"))
         print(
             f"\nThe UI is at {server.address}. To start a run from another terminal:\n\n"
             f"  export {address.URL_VARIABLE}={server.url}\n"
-            f"  prefect deployment run 'train/{checkout.name}' --watch\n",
+            f"  prefect deployment run {train} --watch\n",
             flush=True,
         )
 

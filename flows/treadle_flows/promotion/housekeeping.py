@@ -34,8 +34,10 @@ def prune(models: Registry, keep: int) -> list[int]:
         for name in _stale(store, folder):
             store.remove_tree(f"{folder}/{name}")
     # Files come before their record, so a run that died in between leaves some without one.
+    # So may one that died while it pruned a version.
     if old := _stale(store, registry.FILES):
-        for name in old - {version.folder for version in models.versions()}:
+        is_pruned = models.fates()
+        for name in old - {v.folder for v in models.versions() if not is_pruned.get(v.version)}:
             store.remove_tree(f"{registry.FILES}/{name}")
     return models.prune_refused(keep)
 
@@ -68,11 +70,13 @@ def _merge(old: Registry, new: Registry) -> None:
     """Versions keep their numbers in an empty registry, and otherwise follow those there."""
     known = {version.folder: version.version for version in new.versions()}
     numbers: dict[int, int] = {}
+    decisions, fates = old.decisions(), old.fates()
     for version in old.versions():
         moved = version.model_copy(update={"started_from": numbers.get(version.started_from or 0)})
         number = numbers[version.version] = known.get(version.folder) or new.add(moved, {}).version
-        new.copy_fate(number, old, version.version)
-        if decision := old.decision(version.version):
+        if version.version in fates:
+            new.settle(number, fates[version.version])
+        if decision := decisions.get(version.version):
             rival = numbers.get(decision.champion or 0)
             new.decide(number, decision.model_copy(update={"champion": rival}))
     # A champion that the remote has from elsewhere stays in use.

@@ -12,7 +12,6 @@ from treadle_flows import artifacts
 from treadle_flows.promotion import housekeeping, registry
 from treadle_flows.promotion.registry import Registry, Version
 from treadle_flows.promotion.samples import Samples
-from treadle_flows.runs import snapshot
 from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.deployed import DeployedRun, deployed_run
 from treadle_flows.scheduling.api import this_run
@@ -49,7 +48,7 @@ def earlier_attempt(run: DeployedRun, models: Registry, inputs: str) -> Version 
     """The version that this run registered before it crashed, if it got so far."""
     if is_first_attempt():
         return None
-    ours = (one for one in models.newest_first() if (one.run, one.inputs) == (run.id, inputs))
+    ours = (one for one in reversed(models.versions()) if (one.run, one.inputs) == (run.id, inputs))
     return next(ours, None)
 
 
@@ -80,7 +79,7 @@ def record(
         if samples := Samples.of_project(run.root, samples_of(models, start) if start else None):
             files[registry.SAMPLES] = Path(scratch, registry.SAMPLES)
             samples.save(files[registry.SAMPLES])
-        snapshot.save(run.store, version.file(registry.SNAPSHOT), run.root, run.result_files())
+        run.archive(version.file(registry.SNAPSHOT), run.result_files())
         version = models.add(version, files)
     log(f"Registered version {version.version}.")
     return version
@@ -97,7 +96,7 @@ def samples_of(models: Registry, version: Version) -> Samples | None:
 
 def _take_latest_pin(run: DeployedRun, models: Registry) -> None:
     """The checkout's pin never moves, so from it every run would download the source again."""
-    latest = next(models.newest_first(), None)
+    latest = models.latest()
     if (
         latest
         and latest.source_pin

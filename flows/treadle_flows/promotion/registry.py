@@ -7,8 +7,7 @@ that must not exist yet, so runs that finish together cannot overwrite each othe
 import hashlib
 import itertools
 import uuid
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -86,6 +85,10 @@ class Decision(BaseModel):
     comparisons: list[dict[str, Any]] = []
 
 
+class _Fate(BaseModel):
+    pruned: bool
+
+
 class Registry:
     """The registry in one store."""
 
@@ -104,12 +107,12 @@ class Registry:
 
     def versions(self) -> list[Version]:
         """All versions, oldest first."""
-        with ThreadPoolExecutor(8) as pool:
-            return list(pool.map(self.version, self.numbers()))
+        return list(self._records(Version, "versions").values())
 
-    def newest_first(self) -> Iterator[Version]:
-        """The versions, each read only when it is asked for."""
-        return map(self.version, reversed(self.numbers()))
+    def latest(self) -> Version | None:
+        """The newest version, if there is one."""
+        numbers = self.numbers()
+        return self.version(numbers[-1]) if numbers else None
 
     def add(self, version: Version, files: Mapping[str, Path]) -> Version:
         """Store the files and then the record, under the next free number."""
@@ -123,8 +126,7 @@ class Registry:
 
     def reigns(self) -> list[Reign]:
         """Every change of champion, oldest first."""
-        reigns = (self._record(Reign, "champions", turn) for turn in self._numbers("champions"))
-        return [reign for reign in reigns if reign is not None]
+        return list(self._records(Reign, "champions").values())
 
     def reign(self) -> Reign | None:
         """The present champion's, if there is one."""
@@ -134,7 +136,7 @@ class Registry:
     def promote(self, number: int, reason: str, after: Reign | None) -> bool:
         """Make a version the champion, unless the reign `after` has already been followed."""
         self.version(number)
-        if not self._settle(number, pruned=False):
+        if not self.settle(number, pruned=False):
             raise self._gone(number)
         return self.begin(Reign(turn=after.turn + 1 if after else 1, version=number, reason=reason))
 
@@ -146,25 +148,24 @@ class Registry:
         """Record the gate's decision."""
         self.store.write(_name("decisions", number), decision.model_dump(mode="json"))
 
-    def decision(self, number: int) -> Decision | None:
-        """The gate's decision, if the version has been before it."""
-        return self._record(Decision, "decisions", number)
+    def decisions(self) -> dict[int, Decision]:
+        """The gate's decisions, by the number of the version."""
+        return self._records(Decision, "decisions")
 
-    def is_pruned(self, number: int) -> bool:
-        """Whether the version's files have been deleted."""
-        return self._read("fates", number) == {"pruned": True}
+    def fates(self) -> dict[int, bool]:
+        """Whether a version is pruned, or else kept for good, for those that are settled."""
+        return {number: fate.pruned for number, fate in self._records(_Fate, "fates").items()}
 
-    def copy_fate(self, number: int, source: "Registry", source_number: int) -> None:
-        """Mark a version that came from another registry as kept for good or pruned, as it was."""
-        if fate := source._read("fates", source_number):
-            self._settle(number, fate["pruned"])
+    def settle(self, number: int, pruned: bool) -> bool:
+        """Promoting and pruning both claim this one file first, so only one of them can happen."""
+        return self.store.create(_name("fates", number), _Fate(pruned=pruned).model_dump())
 
     def prune_refused(self, keep: int) -> list[int]:
         """Delete the files of all but the newest refused versions; returns their numbers."""
         settled = set(self._numbers("fates"))
         undecided = [number for number in self._numbers("decisions") if number not in settled]
         # A promoted version has its fate already, so these are the refused ones.
-        pruned = [number for number in undecided[:-keep] if self._settle(number, pruned=True)]
+        pruned = [number for number in undecided[:-keep] if self.settle(number, pruned=True)]
         for number in pruned:
             self.store.remove_tree(f"{FILES}/{self.version(number).folder}")
         return pruned
@@ -189,12 +190,9 @@ class Registry:
                 )
         return path
 
-    def _settle(self, number: int, pruned: bool) -> bool:
-        """Promoting and pruning both claim this one file first, so only one of them can happen."""
-        return self.store.create(_name("fates", number), {"pruned": pruned})
-
     def _gone(self, number: int) -> TreadleError:
-        cause = "was refused, and has been pruned" if self.is_pruned(number) else "has lost a file"
+        is_pruned = self.fates().get(number)
+        cause = "was refused, and has been pruned" if is_pruned else "has lost a file"
         return TreadleError(f"Version {number} {cause}. Choose another from `treadle models`.")
 
     def _numbers(self, kind: str) -> list[int]:
@@ -202,15 +200,24 @@ class Registry:
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
     def _record(self, form: type[_Record], kind: str, number: int) -> _Record | None:
-        document = self._read(kind, number)
-        try:
-            return None if document is None else form.model_validate(document)
-        except ValidationError:
-            location = self.store.locate(_name(kind, number))
-            raise TreadleError(f"{location} is damaged. Restore it from a backup.") from None
+        name = _name(kind, number)
+        document = self.store.read(name)
+        return None if document is None else self._check(form, name, document)
 
-    def _read(self, kind: str, number: int) -> dict[str, Any] | None:
-        return self.store.read(_name(kind, number))
+    def _records(self, form: type[_Record], kind: str) -> dict[int, _Record]:
+        found = {
+            Path(name).stem: one for name, one in self.store.read_all(f"{FOLDER}/{kind}").items()
+        }
+        return {
+            int(stem): self._check(form, _name(kind, int(stem)), found[stem])
+            for stem in sorted(filter(str.isdecimal, found), key=int)
+        }
+
+    def _check(self, form: type[_Record], name: str, document: dict[str, Any]) -> _Record:
+        try:
+            return form.model_validate(document)
+        except ValidationError:
+            raise self.store.damaged(name) from None
 
 
 def sha256(path: Path) -> str:

@@ -10,7 +10,9 @@ from pathlib import Path
 from treadle import storage
 from treadle.errors import TreadleError
 from treadle_flows import deployments
-from treadle_flows.runs.store import Store, default_remote, dvc_config
+from treadle_flows.runs.credentials import Credentials
+from treadle_flows.runs.remote import default_remote, dvc_config
+from treadle_flows.runs.store import FORMAT, Store
 from treadle_tasks import layout
 
 _SET_UP = (".dvc/config", deployments.FILE)
@@ -30,6 +32,11 @@ class Checkout:
         """DVC's cache, which all runs of this checkout share."""
         return Path(dvc_config(self.root)["cache"].get("dir") or self.root / ".dvc/cache")
 
+    @cached_property
+    def credentials(self) -> Credentials:
+        """The files that must not leave this machine."""
+        return Credentials(self.root)
+
     def local_store(self) -> Store:
         """The store of a project without a remote. DVC's cache has a remote's layout."""
         return Store(str(self.root / layout.WORK / "store"), {"url": str(self.cache)})
@@ -38,7 +45,8 @@ class Checkout:
         """The store in the default remote, or else the local one."""
         if (remote := default_remote(self.root)) is None:
             return self.local_store()
-        return Store(storage.join(remote["url"], "treadle", self.name), remote, patient)
+        root = storage.join(remote["url"], "treadle", self.name)
+        return Store(root, remote, patient, self.root / layout.WORK / f"records-{FORMAT}")
 
     def head(self) -> str | None:
         """The present commit, if there is one."""

@@ -12,6 +12,7 @@ from typing import Any
 from treadle_flows.runs import snapshot
 from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.mirror import Mirror
+from treadle_flows.runs.remote import without_credentials
 from treadle_flows.runs.store import RUNS, Store
 from treadle_flows.runs.workspace import Workspace, workspace
 from treadle_flows.scheduling import devices, recovery
@@ -72,8 +73,11 @@ class DeployedRun:
 
     def result_files(self) -> list[str]:
         """The files that say how the outputs were made."""
-        uncached = [self.dvc.call("uncached_outputs", stage=stage) for stage in layout.STAGES]
-        return [*self.files, *(path for paths in uncached for path in paths)]
+        return [*self.files, *self.dvc.call("uncached_outputs", stages=layout.STAGES)]
+
+    def archive(self, name: str, paths: list[str]) -> None:
+        """Put files of the workspace into the store, as one archive."""
+        snapshot.save(self.store, name, self.root, paths, self.checkout.credentials)
 
     def call_with_gpus(self, count: int, operation: str, **arguments: object) -> None:
         """Have DVC's process do work that uses GPUs if there are any, on ones that are free."""
@@ -113,7 +117,7 @@ class DeployedRun:
 
     def _run_on_pool(self, stage: str, pool: str, fingerprint: str) -> None:
         resources, store = self.params.resources, self.store
-        deployment = f"fit/{self.checkout.deployments.of('fit').name}"
+        deployment = self.checkout.deployments.address("fit")
         dispatch = Dispatch(deployment, pool, resources.wait_seconds)
         sender = this_run().id
         job = Job(
@@ -122,7 +126,7 @@ class DeployedRun:
             stage=stage,
             fingerprint=fingerprint,
             store=store.root,
-            remote=store.public_remote(),
+            remote=without_credentials(store.remote),
             folder=f"{RUNS}/{self.id}/{sender.hex[-8:]}-{stage}",
             accelerator=resources.accelerator,
             devices=resources.devices if stage == "fit" else 1,
@@ -133,7 +137,7 @@ class DeployedRun:
             store.transfer(partial(self.dvc.call, "push", targets=cached, remote=store.remote))
         source = os.path.normpath(self.params.data.source or "/")
         code = [name for name in self.files if not Path(name).is_relative_to(source)]
-        snapshot.save(store, job.inputs, self.root, [*code, *needs["files"]])
+        self.archive(job.inputs, [*code, *needs["files"]])
 
         dispatch.run(job)
 
@@ -180,6 +184,8 @@ def _take_snapshot(
         "files": snapshot.select(checkout, settings),
         "inputs": snapshot.declared_inputs(checkout.root, settings),
     }
-    snapshot.save(store, f"{folder}/start.tar.gz", checkout.root, start["files"])
+    snapshot.save(
+        store, f"{folder}/start.tar.gz", checkout.root, start["files"], checkout.credentials
+    )
     store.write(f"{folder}/start.json", start)
     return start

@@ -1,11 +1,9 @@
 """Snapshots: which of a project's files a run takes, and the archives that carry them."""
 
-import itertools
 import os
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -14,6 +12,7 @@ from ruamel.yaml.error import YAMLError
 from treadle import storage
 from treadle.errors import ConfigurationError
 from treadle_flows.runs.checkout import Checkout
+from treadle_flows.runs.credentials import Credentials
 from treadle_flows.runs.store import Store
 from treadle_tasks import dependencies, layout
 from treadle_tasks.params import Params
@@ -22,12 +21,6 @@ LOCK = "dvc.lock"
 PIPELINE_FILES = (
     *(LOCK, ".dvcignore"),
     *map(str, (layout.PARAMS, layout.PIPELINE, layout.VERSION_PIN, layout.SOURCE_PIN)),
-)
-
-# No stage needs these, and people keep credentials in them. They stay behind even if tracked.
-_PRIVATE = (
-    *(".dvc", ".aws", ".ssh", ".env*", "*.env", ".netrc", ".pypirc"),
-    *("*.pem", "prefect.yaml", "prefect.toml"),
 )
 
 
@@ -63,15 +56,18 @@ def select(checkout: Checkout, params: Params) -> list[str]:
     files = {*checkout.tracked_files(), *PIPELINE_FILES}
     files.update(checkout.untracked_files([*PIPELINE_FILES, *named]))
     # git lists a link to a folder as one file. A run links it again if a stage reads it.
-    return sorted(n for n in files if not (_is_private(n) or (checkout.root / n).is_dir()))
+    root, credentials = checkout.root, checkout.credentials
+    return sorted(n for n in files if not (credentials.include(root, n) or (root / n).is_dir()))
 
 
-def save(store: Store, name: str, folder: Path, paths: Iterable[str]) -> None:
+def save(
+    store: Store, name: str, folder: Path, paths: Iterable[str], credentials: Credentials
+) -> None:
     """Put the files at or under `paths` into the store as one archive. Links are followed."""
     with tempfile.NamedTemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, dereference=True) as archive:
             files = {found for path in paths for found in _files(folder, path)}
-            for path in sorted(itertools.filterfalse(_is_private, files)):
+            for path in sorted(one for one in files if not credentials.include(folder, one)):
                 archive.add(folder / path, arcname=path)
         file.flush()
         store.upload(Path(file.name), name)
@@ -92,10 +88,6 @@ def _files(folder: Path, path: str) -> Iterator[str]:
         yield path
     for entry in storage.walk(folder / path):
         yield f"{path}/{entry.name}"
-
-
-def _is_private(name: str) -> bool:
-    return any(fnmatch(part, pattern) for part in Path(name).parts for pattern in _PRIVATE)
 
 
 def _has_pinned_source(params: Params) -> bool:

@@ -1,15 +1,17 @@
 """The shared store: `treadle/PROJECT/` in the project's default DVC remote."""
 
 import json
-import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle import storage
-from treadle.errors import ConfigurationError, TreadleError
+from treadle.errors import TreadleError
 from treadle_flows.patience import patiently
+from treadle_flows.runs.remote import s3_access
 
 T = TypeVar("T")
 
@@ -18,12 +20,7 @@ FORMAT = 1
 RUNS = "runs"
 RESUME = "resume"
 
-# Only these settings of a remote are sent to workers, which bring their own credentials.
-_PUBLIC_SETTINGS = (
-    *("url", "endpointurl", "region", "profile", "credentialpath", "configpath"),
-    *("use_ssl", "ssl_verify", "sse", "sse_kms_key_id", "acl"),
-)
-_UPLOAD_SETTINGS = {"sse": "ServerSideEncryption", "sse_kms_key_id": "SSEKMSKeyId", "acl": "ACL"}
+_READERS = 10  # As many as boto3 keeps connections for.
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,14 +32,12 @@ class Store:
     """The DVC remote for data and outputs, as a section of DVC's configuration."""
     patient: bool = False
     """Whether to wait out an outage, as unattended runs do."""
+    memory: Path | None = None
+    """A local folder in which `read_all` keeps what it has read."""
 
     def __post_init__(self) -> None:
         if storage.is_remote(self.root):
-            storage.grant(self.root, _access(self.remote))
-
-    def public_remote(self) -> dict[str, Any]:
-        """The remote's settings without its credentials."""
-        return {key: self.remote[key] for key in _PUBLIC_SETTINGS if key in self.remote}
+            storage.grant(self.root, s3_access(self.remote))
 
     def locate(self, name: str) -> str:
         """The path or URL of a file."""
@@ -80,12 +75,31 @@ class Store:
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise TreadleError(
-                f"{self.locate(name)} is damaged. Restore it from a backup."
-            ) from None
+            raise self.damaged(name) from None
         if is_later:
             raise TreadleError(f"{self.locate(name)} was written by a later Treadle. Upgrade.")
         return document
+
+    def read_all(self, folder: str) -> dict[str, dict[str, Any]]:
+        """A folder's JSON documents by name. Only those that are new or changed are fetched."""
+        entries = [entry for entry in self.entries(folder) if entry.name.endswith(".json")]
+        names = {f"{self.root} {entry.name} {entry.tag}": entry.name for entry in entries}
+        path = self.memory / f"{folder}.json" if self.memory else None
+        known: dict[str, Any] = {}
+        with suppress(OSError, ValueError):
+            known = json.loads(path.read_bytes()) if path else {}
+        if missing := [key for key in names if not known.get(key)]:
+            with ThreadPoolExecutor(_READERS) as pool:
+                fetched = pool.map(self.read, (f"{folder}/{names[key]}" for key in missing))
+                known.update(zip(missing, fetched, strict=True))
+            if path:
+                with suppress(OSError):  # A full disk must not keep anyone from reading.
+                    storage.write_bytes(path, json.dumps({k: known[k] for k in names}).encode())
+        return {name: known[key] for key, name in names.items() if known[key] is not None}
+
+    def damaged(self, name: str) -> TreadleError:
+        """The error for a document that cannot be understood."""
+        return TreadleError(f"{self.locate(name)} is damaged. Restore it from a backup.")
 
     def write(self, name: str, document: dict[str, Any]) -> None:
         """Replace a JSON document."""
@@ -112,71 +126,5 @@ class Store:
         return patiently(lambda: action(*arguments)) if self.patient else action(*arguments)
 
 
-def dvc_config(folder: Path) -> Any:
-    """DVC's settings as a command in this folder would see them, user-wide ones included."""
-    from dvc.config import Config
-    from dvc.exceptions import DvcException
-
-    try:
-        return Config(str(folder / ".dvc") if (folder / ".dvc").is_dir() else None)
-    except DvcException as error:
-        # The parser quotes a line that it cannot read, which may hold a key.
-        cause = re.sub(r"(?<=Invalid line) \(.*\)", "", str(error))
-        raise ConfigurationError(f"DVC's configuration cannot be used: {cause}") from None
-
-
-def default_remote(folder: Path) -> dict[str, Any] | None:
-    """The settings of a project's default remote, if it has one."""
-    config = dvc_config(folder)
-    if (name := config["core"].get("remote")) is None:
-        return None
-    remote = {**config["remote"].get(name, {})}
-    if "url" not in remote:
-        raise ConfigurationError(f"The default DVC remote {name!r} is not defined. Add it.")
-    remote["url"] = str(remote["url"])
-    scheme, separator, _ = remote["url"].partition("://")
-    if separator and scheme != "s3":
-        raise ConfigurationError(
-            f"The default DVC remote {name!r} is of the kind {scheme}://, but Treadle needs S3 or "
-            "a folder. Set one with `dvc remote add --default NAME URL`."
-        )
-    if re.match(r"\w+://[^/]*@", remote.get("endpointurl") or ""):  # It is sent to workers.
-        raise ConfigurationError(
-            f"The endpointurl of the DVC remote {name!r} holds a login. Remove it, and give the "
-            "keys as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-        )
-    for option in ("version_aware", "worktree", "sse_customer_key"):
-        if remote.get(option):
-            raise ConfigurationError(
-                f"The default DVC remote {name!r} sets {option}, which Treadle cannot work with. "
-                "Make a remote without it the default."
-            )
-    return remote
-
-
-def with_own_credentials(remote: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Add what this machine's own DVC configuration says about the same remote."""
-    known = dvc_config(folder)["remote"].values()
-    own: dict[str, Any] = next((one for one in known if one.get("url") == remote["url"]), {})
-    return {**remote, **own, "url": remote["url"]}
-
-
 def _encode(document: dict[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **document}, indent=1).encode()
-
-
-def _access(remote: dict[str, Any]) -> storage.S3Access:
-    return storage.S3Access(
-        endpoint_url=remote.get("endpointurl"),
-        region=remote.get("region"),
-        profile=remote.get("profile"),
-        credentials_file=remote.get("credentialpath"),
-        config_file=remote.get("configpath"),
-        access_key_id=remote.get("access_key_id"),
-        secret_access_key=remote.get("secret_access_key"),
-        session_token=remote.get("session_token"),
-        verify=remote.get("ssl_verify"),
-        upload_arguments=tuple(
-            (argument, remote[key]) for key, argument in _UPLOAD_SETTINGS.items() if key in remote
-        ),
-    )

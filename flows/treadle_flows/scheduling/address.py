@@ -1,7 +1,8 @@
 """Finding the Prefect server that a command should talk to."""
 
 import os
-from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from treadle.errors import ConfigurationError
 from treadle_tasks import layout
@@ -23,27 +24,35 @@ def connect() -> str:
     """The URL of a server that answers: the configured one, or else that of `treadle up`."""
     url = configured_url()
     if url is None and ANNOUNCEMENT.exists():
-        url = Path(ANNOUNCEMENT).read_text().strip()
+        url = ANNOUNCEMENT.read_text().strip()
     if url is None:
         raise ConfigurationError(
             f"No Prefect server is configured. Set {URL_VARIABLE}, or start one with `treadle up`."
         )
-    use(url)
-    return url
+    return use(url)
 
 
-def use(url: str) -> None:
-    """Send the requests of this process and its children to a server, and check that it answers."""
+def use(url: str) -> str:
+    """Send the requests of this process and its children to a server, and check that it answers.
+
+    Returns the URL without any login, which moves to the setting that Prefect never logs.
+    """
     import httpx
     from prefect.context import get_settings_context
-    from prefect.settings import PREFECT_API_URL
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL
 
     from treadle_flows.scheduling.api import client
 
-    os.environ[URL_VARIABLE] = url
+    scheme, separator, rest = url.rpartition("://")
+    login, _, place = rest.rpartition("@")
+    url = f"{scheme}{separator}{place}"
+    updates: dict[Any, str] = {PREFECT_API_URL: url}
+    if login:
+        updates[PREFECT_API_AUTH_STRING] = unquote(login)
+    os.environ.update({setting.name: value for setting, value in updates.items()})
     # Prefect's background threads share this object, but would not see temporary settings.
     context = get_settings_context()
-    vars(context)["settings"] = context.settings.copy_with_update({PREFECT_API_URL: url})
+    vars(context)["settings"] = context.settings.copy_with_update(updates)
     try:
         client().read_work_pools(limit=1)
     except httpx.HTTPStatusError as error:
@@ -53,15 +62,10 @@ def use(url: str) -> None:
             if status in (401, 403)
             else f"Check {URL_VARIABLE}; it usually ends in /api."
         )
-        raise ConfigurationError(f"{shown(url)} answered with {status}. {remedy}") from None
+        raise ConfigurationError(f"{url} answered with {status}. {remedy}") from None
     except (httpx.HTTPError, httpx.InvalidURL):
         raise ConfigurationError(
-            f"No Prefect server answers at {shown(url)}. "
+            f"No Prefect server answers at {url}. "
             f"Start it (`treadle up` does), or correct {URL_VARIABLE}."
         ) from None
-
-
-def shown(url: str) -> str:
-    """A URL without the user and password that it may hold."""
-    scheme, separator, rest = url.rpartition("://")
-    return f"{scheme}{separator}{rest.rpartition('@')[2]}"
+    return url

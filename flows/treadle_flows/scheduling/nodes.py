@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from treadle_flows import settings
+from treadle_flows.ports import free_ports
 from treadle_flows.runs.store import Store
 from treadle_flows.scheduling.api import client
 from treadle_flows.scheduling.job import Job
@@ -25,7 +26,7 @@ def launcher(store: Store, job: Job) -> list[str]:
     if job.node == 0:
         for node in range(1, job.nodes):
             _wait_for(store, f"{folder}/{node}.json")
-        store.write(f"{folder}/0.json", {"host": _own_address(), "port": _free_port()})
+        store.write(f"{folder}/0.json", {"host": _own_address(), "port": free_ports(1)[0]})
     else:
         store.write(f"{folder}/{job.node}.json", {})
     leader = _wait_for(store, f"{folder}/0.json")
@@ -52,9 +53,3 @@ def _own_address() -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # Chooses a route; sends nothing.
         return str(probe.getsockname()[0])
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -51,8 +51,8 @@ def _deploy(checkout: Checkout) -> None:
         text=True,
     )
     try:
-        for flow, deployment in checkout.deployments.by_flow.items():
-            client().read_deployment_by_name(f"{flow}/{deployment.name}")
+        for flow in checkout.deployments.by_flow:
+            client().read_deployment_by_name(checkout.deployments.address(flow))
         registered = done.returncode == 0
     except ObjectNotFound:
         registered = False

@@ -114,7 +114,7 @@ def _serve(descriptor: int, embedded: bool) -> None:
     from treadle_flows.scheduling.busy_database import retrying
 
     _migrate()
-    app = retrying(create_app(ephemeral=embedded, final=True))
+    app = retrying(create_app(ephemeral=embedded))
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)

@@ -19,7 +19,7 @@ from typing import Any, Self
 from treadle.storage import StorageUnavailableError
 from treadle_tasks.errors import StageError
 
-_ERROR_PREFIX = "error: "
+ERROR_PREFIX = "error: "
 _EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception): ")
 _REMEMBERED_LINES = 200
 
@@ -62,13 +62,18 @@ class Dvc:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        """Stop a running stage, which saves first, and wait until no process is left."""
-        assert self._process.stdin and self._process.stdout
-        if self._process.stdout.closed:
-            return
+    def hang_up(self) -> None:
+        """Stop a running stage, which saves first. Another thread's `call` then ends."""
+        assert self._process.stdin
         with suppress(BrokenPipeError):
             self._process.stdin.close()
+
+    def close(self) -> None:
+        """Hang up, and wait until no process is left."""
+        assert self._process.stdout
+        if self._process.stdout.closed:
+            return
+        self.hang_up()
         with self._process:
             for line in self._process.stdout:
                 if line.strip() and self._marker not in line:
@@ -120,10 +125,10 @@ def _result(reply: dict[str, Any], output: list[str]) -> Any:
 def _cause(status: int, output: list[str]) -> str:
     """A stage's own error message if it gave one, else the best that is known."""
     for position, line in enumerate(output):
-        if line.startswith(_ERROR_PREFIX):
+        if line.startswith(ERROR_PREFIX):
             # Under several ranks the launcher's own account follows, which adds nothing.
             following = output[position + 1 :]
             rest = following if len(following) < 10 else []
-            return "\n".join([line.removeprefix(_ERROR_PREFIX), *rest])
+            return "\n".join([line.removeprefix(ERROR_PREFIX), *rest])
     exceptions = [line for line in output if _EXCEPTION.match(line) and "ChildFailed" not in line]
     return (exceptions or output or [f"Its exit status was {status}."])[-1]

@@ -108,10 +108,11 @@ class Operations:
                 needs["cached" if is_cached else "files"].append(dep.def_path)
         return needs
 
-    def uncached_outputs(self, stage: str) -> list[str]:
+    def uncached_outputs(self, stages: list[str]) -> list[str]:
         """The outputs that `push` leaves behind."""
-        with _stage(stage) as (_, loaded):
-            return [out.def_path for out in loaded.outs if not out.use_cache]
+        with Repo() as repo:
+            ours = (one for one in repo.index.stages if one.addressing in stages)
+            return [out.def_path for one in ours for out in one.outs if not out.use_cache]
 
     def launch(self, stage: str, launcher: list[str], record: bool) -> None:
         """Run the stage's command under a launcher, and lock its outputs if it succeeds."""

@@ -10,21 +10,14 @@ from prefect.states import Failed
 
 from treadle.errors import TreadleError
 from treadle_tasks.errors import StageError
-from treadle_tasks.orchestration.driver import Dvc
 
 
 def log(line: str) -> None:
     """Write a line to the logs of the present task or flow run."""
     try:
-        get_run_logger().info("%s", line, extra={"for_console": True})
+        get_run_logger().info("%s", line)
     except MissingContextError:
         print(line, flush=True)
-
-
-def reproduce(dvc: Dvc, stage: str) -> None:
-    """Bring a stage up to date where the project is."""
-    dvc.call("reproduce_upstream", stage=stage)
-    dvc.call("reproduce", stage=stage)
 
 
 def run_stages(stages: Iterable[str], execute: Callable[[str], None]) -> None:
