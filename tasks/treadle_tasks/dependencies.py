@@ -13,6 +13,8 @@ from treadle_tasks import layout
 from treadle_tasks.params import Params
 
 SOURCE_VARIABLE = "${data.source}"
+ADDED = "added_by_treadle"
+"""The key in a stage's `meta` that tells Treadle's entries in `deps` from the user's own."""
 
 # Later stages find what they need of earlier sections in their input files.
 SECTIONS = {
@@ -35,14 +37,19 @@ _DATA_FILES = {
 def files(stage: str, params: Params, root: Path = Path()) -> list[str]:
     """The files and folders that a stage reads, as dvc.yaml spells them."""
     found = [path.as_posix() for path in _DATA_FILES[stage]]
-    data, model = params.data, params.model
-    if stage == "prepare_data" and data.source:
-        remote = storage.is_remote(data.source)
+    if stage == "prepare_data" and params.data.source:
+        remote = storage.is_remote(params.data.source)
         found.append(layout.SOURCE_COPY.as_posix() if remote else SOURCE_VARIABLE)
-    if stage == "fit":
-        found += [path for path in (model.pretrained, model.init_from) if isinstance(path, str)]
+    return found + named_files(stage, params, root)
+
+
+def named_files(stage: str, params: Params, root: Path) -> list[str]:
+    """Those of a stage's files that are the user's code and weights."""
+    data, model = params.data, params.model
+    weights = (model.pretrained, model.init_from) if stage == "fit" else ()
     classes = [data.datamodule] + ([] if stage in ("prepare_data", "setup") else [model.module])
-    return found + own_code([name.rpartition(".")[0] for name in classes if name], root)
+    code = own_code([name.rpartition(".")[0] for name in classes if name], root)
+    return [path for path in weights if isinstance(path, str)] + code
 
 
 def read_pipeline(root: Path, yaml: YAML) -> Any:

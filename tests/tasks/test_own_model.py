@@ -1,5 +1,6 @@
 """The recipe `custom`, with code as people write it for Lightning."""
 
+import contextlib
 import json
 import sys
 
@@ -8,6 +9,8 @@ import pytest
 from tests.tasks.projects import change, command, create, figures, run_stages
 from treadle.errors import TreadleError
 from treadle_tasks import layout
+from treadle_tasks.data import Splits
+from treadle_tasks.scoring import TrainedModel
 from treadle_tasks.usage.export import export
 
 # The module's name is the one that projects most often have already.
@@ -70,11 +73,12 @@ def root(tmp_path, monkeypatch):
     model = {"module": "tasks.Mean", "args": {}, "monitor": "val/score", "mode": "max"}
     change(tmp_path, {"data": data, "model": model})
     yield tmp_path
-    sys.modules.pop("tasks", None)
+    for name in ("tasks", "my_model"):
+        sys.modules.pop(name, None)
 
 
 def test_every_stage_draws_the_same_random_split(root):
-    command(root, "dvc", "repro")
+    assert "stable_split" in command(root, "dvc", "repro")
     drawn = (root / "splits.jsonl").read_text().splitlines()
     assert len(drawn) == 5
     assert len(set(drawn)) == 1
@@ -83,6 +87,26 @@ def test_every_stage_draws_the_same_random_split(root):
     assert not json.loads(command(root, "dvc", "plots", "show", "--json")).get("errors")
     (root / "tasks.py").write_text(f"{TASKS}# edited\n")
     assert set(json.loads(command(root, "dvc", "status", "--json"))) == set(layout.STAGES)
+
+
+def test_the_sample_keeps_its_test_points_as_its_data_grows(root, capsys):
+    def held_out():
+        run_stages(root, "prepare_data", "setup", "fit")
+        with contextlib.chdir(root):
+            data = TrainedModel(layout.MODEL).recipe.datamodule(layout.PREPARED / "files", "test")
+        assert len(data.test) == Splits(root / layout.SPLITS).summary["sizes"]["test"]
+        return {tuple(point.tolist()) for point, _ in data.test}
+
+    sample = {"source": "data/sample", "datamodule": "my_model.Points", "args": {}}
+    model = {"module": "my_model.Classifier", "monitor": None}
+    change(root, {"data": sample, "model": model, "trainer.max_epochs": 1})
+    before = held_out()
+    rows = "".join(f"{at},0,1\n" for at in range(100))
+    (root / "data/sample/a.csv").write_text(f"x,y,class\n{rows}")
+    assert before < held_out()
+    change(root, {"split.seed": 1})
+    assert len(before & held_out()) < len(before) / 2
+    assert "stable_split" not in capsys.readouterr().out
 
 
 def test_layers_made_in_setup_and_the_data_modules_state_are_restored(root):

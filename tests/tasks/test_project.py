@@ -2,6 +2,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from tests.tasks.projects import CHECKOUT, change, command, create, run_stages
+from treadle import storage
 from treadle.errors import TreadleError
 from treadle_tasks import dependencies, params, project
 from treadle_tasks.project import checkout, files
@@ -137,3 +138,46 @@ def test_a_broken_dvc_yaml_is_named(tmp_path, text, message):
         project.refresh(tmp_path)
     with pytest.raises(TreadleError, match=message):
         run_stages(tmp_path, "prepare_data")
+
+
+def test_refresh_drops_only_what_treadle_added(tmp_path):
+    own = ["later.py", "weights/later.pt", "start.ckpt", "data/source"]
+    pipeline = YAML().load(create(tmp_path, "custom") / "dvc.yaml")
+    pipeline["stages"]["fit"]["deps"] += own
+    YAML().dump(pipeline, tmp_path / "dvc.yaml")
+    before = deps(tmp_path, "fit")
+    assert project.refresh(tmp_path) == []
+    for start in ("start.ckpt", "other.bin", None):
+        change(tmp_path, {"model.init_from": start})
+        assert deps(tmp_path, "fit") == before + ["other.bin"] * (start == "other.bin")
+    (tmp_path / "my_model.py").rename(tmp_path / "net.py")
+    change(tmp_path, {"model.module": "net.Classifier", "data.datamodule": "net.Points"})
+    assert set(deps(tmp_path, "fit")) ^ set(before) == {"my_model.py", "net.py"}
+
+
+@pytest.mark.parametrize("existing", [{}, {".gitignore": "mine\n", "data/notes.txt": "mine"}])
+@pytest.mark.parametrize("failure", [ConnectionError("cut"), KeyboardInterrupt()])
+def test_a_failed_pin_leaves_the_folder_as_it_was(tmp_path, monkeypatch, existing, failure):
+    def download_a_part(repo, url, out):
+        storage.write_bytes(f"{out}/1.csv", b"a,y")
+        raise failure
+
+    def contents():
+        return {path: path.is_file() and path.read_text() for path in tmp_path.rglob("*")}
+
+    root = tmp_path / "new/project"
+    for name, text in existing.items():
+        storage.write_bytes(root / name, text.encode())
+    before = contents()
+    monkeypatch.setattr(storage, "exists", lambda location: True)
+    monkeypatch.setattr("dvc.repo.Repo.imp_url", download_a_part)
+    with pytest.raises((TreadleError, KeyboardInterrupt), match=r"^$|Cannot pin .*: cut"):
+        create(root, "table", "s3://bucket/rows", "y")
+    assert contents() == before
+
+
+def test_a_refused_first_commit_leaves_no_project(tmp_path):
+    (tmp_path / "config").write_text("[commit]\ngpgsign = true\n[gpg]\nprogram = false\n")
+    settings = {"GIT_CONFIG_GLOBAL": str(tmp_path / "config")}
+    assert "git failed" in command(tmp_path, "treadle", "init", "new", ok=False, **settings)
+    assert not (tmp_path / "new").exists()

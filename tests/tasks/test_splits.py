@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from treadle_tasks.errors import DataError
 from treadle_tasks.params import Data, Split
 from treadle_tasks.readers import table
 from treadle_tasks.recipes.batches import Batches
+from treadle_tasks.splitting.custom import stable_split
 
 NAMES = ("train", "validation", "test")
 
@@ -71,6 +73,35 @@ def test_groups_stay_together_and_are_no_input(split):
     assert [column["name"] for column in summary["preprocessing"]["columns"]] == ["day", "x"]
 
 
+@pytest.mark.parametrize("own_test", [None, sales(40).assign(shop="own")])
+def test_equal_inputs_in_different_groups_never_cross_splits(split, own_test):
+    first = sales(600)
+    copies = first.assign(shop=[f"t{at % 45}" for at in range(600)], y=0.5)
+    *old, _ = split(first, own_test, group="shop")
+    *new, summary = split(pd.concat([first, copies]), own_test, group="shop")
+    for column in ("x", "shop"):
+        assert sum(part[column].nunique() for part in new) == pd.concat(new)[column].nunique()
+    assert set(old[2].x) <= set(new[2].x)
+    assert set(pd.concat(new).x) == set(first.x)
+    assert summary["left_out"] == summary["rows"] - sum(map(len, new)) > 0
+
+
+def test_a_stable_split_follows_the_keys_alone():
+    def parts(keys, **options):
+        return [{str(key) for key in part} for part in stable_split(keys, keys, **options)]
+
+    points = torch.randn(900, 2, generator=torch.Generator().manual_seed(0))
+    for keys in (list(points), [f"{at}.jpg" for at in range(900)], list(range(900))):
+        old, new = parts(keys[:500]), parts(keys[::-1] + keys[:50])
+        assert all(before <= after for before, after in zip(old, new, strict=True))
+        assert list(map(len, new)) == pytest.approx([720, 90, 90], abs=30)
+        assert sum(map(len, new)) == 900
+        assert parts(keys, seed=1) != new
+    for keys, message in (([1], "1 keys for 2 samples"), ([{}, {}], "numbers or a text")):
+        with pytest.raises(DataError, match=message):
+            stable_split([1, 2], keys)
+
+
 def test_the_cut_in_time_moves_forward_and_parts_no_day(split):
     for count, sizes in ((500, [400, 50, 50]), (1003, [800, 100, 103])):
         train, validation, test, _ = split(sales(count).sample(frac=1, random_state=0), time="day")
@@ -101,6 +132,7 @@ def test_statistics_come_from_the_training_split_alone(split):
     [
         (sales(2), {}, "split is empty"),
         (sales(300).assign(shop="one"), {"group": "shop"}, "too few groups"),
+        (sales(300).assign(x=1, day=2), {"group": "shop"}, "tell the samples apart"),
         (sales(300), {"group": "shops"}, "Did you mean 'shop'"),
         (sales(300), {"time": "shop"}, "needs dates or numbers"),
         (sales(300).replace("s7", ""), {"group": "shop"}, "row 9: 'shop' is empty"),

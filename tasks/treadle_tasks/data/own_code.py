@@ -17,11 +17,19 @@ T = TypeVar("T")
 FILES = "files"
 """The folder within prepared data that a DataModule gets as its `data_dir`."""
 
+_PASSED = {
+    "data_dir": "data.source",
+    "batch_size": "trainer.batch_size",
+    "split_seed": "split.seed",
+}
 
-def datamodule(options: Json, data_dir: Path, batch_size: int = 32) -> DataModule:
+
+def datamodule(
+    options: Json, data_dir: Path, batch_size: int = 32, split_seed: int = 0
+) -> DataModule:
     """The DataModule that the section `data` names. With a `data_dir` it counts as prepared."""
-    offered = {"data_dir": str(data_dir), "batch_size": batch_size}
-    for name, place in (("data_dir", "data.source"), ("batch_size", "trainer.batch_size")):
+    offered = {"data_dir": str(data_dir), "batch_size": batch_size, "split_seed": split_seed}
+    for name, place in _PASSED.items():
         if name in options["args"]:
             raise ConfigurationError(f"Treadle passes {name} itself: set {place}, not data.args.")
     data = build(options["datamodule"], DataModule, options["args"], offered)

@@ -1,7 +1,10 @@
 """A new project: pipeline files, sample data, and a first commit."""
 
+import contextlib
+import os
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from treadle import storage
@@ -13,7 +16,15 @@ from treadle_tasks.params import RecipeName
 from treadle_tasks.project import files, samples
 from treadle_tasks.project.refreshing import refresh
 
-_DEPLOYMENTS = "prefect.yaml"
+_DEPLOYMENTS = Path("prefect.yaml")
+_ALSO_WRITTEN: tuple[str | Path, ...] = (
+    ".git",
+    ".dvc/tmp",
+    ".dvc/cache",
+    layout.PIPELINE,
+    layout.SOURCE_PIN,
+    layout.SOURCE_COPY,
+)
 
 
 def create(
@@ -23,41 +34,62 @@ def create(
     data: str | None = None,
     target: str | None = None,
 ) -> None:
-    """Make `folder` a project that runs as it is. Files that are already there are kept."""
+    """Make `folder` a project that runs as it is. Files that are already there are kept.
+
+    A failure leaves the folder as it was.
+    """
     root = folder.resolve()
     _check_arguments(root, recipe, data, target)
     source = _source(root, data) if data else samples.FOLDER.as_posix()
-    root.mkdir(parents=True, exist_ok=True)
-    is_new_repository = not (root / ".git").exists()
-    if is_new_repository:
-        _git(root, "init", "--quiet", "--initial-branch=main")
-
     starters = samples.code(recipe) | ({} if data else samples.data(recipe))
-    written = [path for path in starters if not (root / path).exists()]
-    for path in written:
-        storage.write_bytes(root / path, starters[path])
-
-    def write(name: Path | str, text: str) -> None:
-        storage.write_bytes(root / name, text.encode())
-        written.append(Path(name))
-
     options = {"source": source, "target": target or samples.TARGET, "sample": not data}
-    write(layout.PARAMS, files.render("params.yaml", recipe=recipe, **options))
-    code = {stage: [layout.VERSION_PIN.name] for stage in layout.STAGES}
-    write(layout.PIPELINE, files.pipeline(root, params.load(root), code, "treadle"))
-    write(layout.VERSION_PIN, f"{__version__}\n")
-    write(_DEPLOYMENTS, prefect_yaml)
+    texts = {
+        layout.PARAMS: files.render("params.yaml", recipe=recipe, **options),
+        layout.VERSION_PIN: f"{__version__}\n",
+        _DEPLOYMENTS: prefect_yaml,
+    }
     for name, template in files.FIXED_FILES.items():
         if not (root / name).exists():
-            write(name, files.render(template))
+            texts[Path(name)] = files.render(template)
         elif not name.startswith(".dvc/"):
-            write(name, f"{(root / name).read_text()}\n{files.render(template)}")
+            texts[Path(name)] = f"{(root / name).read_text()}\n{files.render(template)}"
+    contents = {path: content for path, content in starters.items() if not (root / path).exists()}
+    contents |= {path: text.encode() for path, text in texts.items()}
+    is_new_repository = not (root / ".git").exists()
 
-    if storage.is_remote(source):
-        refresh(root)
-        written.append(layout.SOURCE_PIN)
-    if is_new_repository:  # DVC experiments need a commit; someone's own history is left to them
-        _commit(root, written)
+    with _undone_on_failure([root / path for path in (*contents, *_ALSO_WRITTEN)]):
+        for path, content in contents.items():
+            storage.write_bytes(root / path, content)
+        code = {stage: [layout.VERSION_PIN.name] for stage in layout.STAGES}
+        pipeline = files.pipeline(root, params.load(root), code, "treadle")
+        storage.write_bytes(root / layout.PIPELINE, pipeline.encode())
+        written = [*contents, layout.PIPELINE]
+        if is_new_repository:
+            _git(root, "init", "--quiet", "--initial-branch=main")
+        if storage.is_remote(source):
+            refresh(root)
+            written.append(layout.SOURCE_PIN)
+        if is_new_repository:  # DVC experiments need a commit; someone's history is left to them
+            _commit(root, written)
+
+
+@contextlib.contextmanager
+def _undone_on_failure(paths: list[Path]) -> Iterator[None]:
+    earlier = {path: path.read_bytes() for path in paths if path.is_file()}
+    new = [path for path in paths if not os.path.lexists(path)]
+    folders = {folder for path in new for folder in path.parents if not folder.exists()}
+    try:
+        yield
+    except BaseException:
+        for path in new:
+            (storage.remove_tree if path.is_dir() else storage.remove)(path)
+        for folder in sorted(folders, reverse=True):
+            with contextlib.suppress(OSError):  # somebody else has put something there
+                folder.rmdir()
+        for path, content in earlier.items():
+            if path.read_bytes() != content:
+                storage.write_bytes(path, content)
+        raise
 
 
 def _check_arguments(root: Path, recipe: str, data: str | None, target: str | None) -> None:

@@ -39,6 +39,8 @@ def pipeline(root: Path, params: Params, code: Mapping[str, list[str]], command:
         recipe=recipe,
         command=command,
         sections=dependencies.SECTIONS,
+        added_key=dependencies.ADDED,
+        added={stage: dependencies.named_files(stage, params, root) for stage in layout.STAGES},
         deps={
             stage: dependencies.files(stage, params, root) + code[stage] for stage in layout.STAGES
         },

@@ -9,9 +9,11 @@ from ruamel.yaml import YAML
 from treadle import storage
 from treadle.version import __version__
 from treadle_tasks import dependencies, layout, params
-from treadle_tasks.dependencies import pinned_source
+from treadle_tasks.dependencies import ADDED, pinned_source
 from treadle_tasks.errors import DataError
 from treadle_tasks.params import Params
+
+_SOURCES = (dependencies.SOURCE_VARIABLE, layout.SOURCE_COPY.as_posix())
 
 
 def refresh(root: Path = Path()) -> list[str]:
@@ -46,7 +48,6 @@ def _pin_source(root: Path, source: str | None) -> list[str]:
     if pinned is None and (pin.exists() or copy.exists()):
         raise DataError(f"An S3 source is kept in {copy}, which is in use. Move that away first.")
 
-    from dvc.exceptions import DvcException
     from dvc.repo import Repo
 
     before = pin.read_bytes() if pinned else None
@@ -58,7 +59,9 @@ def _pin_source(root: Path, source: str | None) -> list[str]:
                 _drop_pin(root)
                 pin.parent.mkdir(exist_ok=True)
                 repo.imp_url(url, out=str(layout.SOURCE_COPY))
-    except DvcException as error:
+    except Exception as error:  # DVC lets those of s3fs and botocore through
+        if pinned != url:
+            _drop_pin(root)  # a partial copy would block the next try
         raise DataError(f"Cannot pin {url}: {error.__cause__ or error}") from error
     return [] if pin.read_bytes() == before else [f"Pinned {url} in {layout.SOURCE_PIN}."]
 
@@ -76,20 +79,21 @@ def _declare_dependencies(root: Path, settings: Params) -> list[str]:
     yaml.width = 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
     document = dependencies.read_pipeline(root, yaml)
-    sources = (dependencies.SOURCE_VARIABLE, layout.SOURCE_COPY.as_posix())
     notes = []
     for stage in layout.STAGES:
-        declared = document["stages"][stage].setdefault("deps", [])
+        entry = document["stages"][stage]
+        declared, added = entry.setdefault("deps", []), entry.get("meta", {}).get(ADDED, [])
         needed = dependencies.files(stage, settings, root)
-        for path in list(declared):
-            is_gone = path.endswith((".py", ".ckpt", ".pt", ".pth")) and not (root / path).exists()
-            if path not in needed and (path in sources or is_gone):
+        for path in [path for path in declared if path not in needed]:
+            if path in added or (path in _SOURCES and stage == "prepare_data"):
                 declared.remove(path)
                 notes.append(f"The stage {stage} no longer depends on {path}.")
-        for path in needed:
-            if path not in declared:
-                declared.append(path)
-                notes.append(f"The stage {stage} now depends on {path}.")
+        new = [path for path in dict.fromkeys(needed) if path not in declared]
+        declared.extend(new)
+        notes += [f"The stage {stage} now depends on {path}." for path in new]
+        named = dependencies.named_files(stage, settings, root)
+        if (ours := [path for path in named if path in added or path in new]) != added:
+            entry.setdefault("meta", {})[ADDED] = ours
     if notes:
         text = io.BytesIO()
         yaml.dump(document, text)

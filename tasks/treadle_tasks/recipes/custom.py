@@ -35,8 +35,9 @@ class CustomRecipe(Recipe):
                 f"trainer.batch_size ({self.batch_size}) is split evenly over {ranks} ranks. "
                 f"Make it a multiple of {ranks}."
             )
-        seed_everything(self.card.params["split"]["seed"], verbose=False)
-        data = own_code.datamodule(self.card.params["data"], data_dir, self.batch_size // ranks)
+        options, seed = self.card.params["data"], self.card.params["split"]["seed"]
+        seed_everything(seed, verbose=False)
+        data = own_code.datamodule(options, data_dir, self.batch_size // ranks, seed)
         if not data.has_prepared_data:
             data.prepare_data()
         data.setup(stage)

@@ -24,7 +24,7 @@ def write(prepared: Prepared, options: Split, folder: Path) -> Splits:
     rows = {role.name.lower(): np.flatnonzero(roles == role) for role in Role}
     left_out = len(rows.pop("left_out"))
     sizes = {name: len(part) for name, part in rows.items()}
-    _check_none_empty(sizes, options)
+    _check_none_empty(sizes, left_out, options)
     summary |= {
         "task": manifest["task"],
         "target": manifest.get("target"),
@@ -37,10 +37,7 @@ def write(prepared: Prepared, options: Split, folder: Path) -> Splits:
     }
     print("Split into " + ", ".join(f"{size:,} {name}" for name, size in sizes.items()) + ".")
     if left_out:
-        print(
-            f"Left out {left_out:,} samples whose inputs or group the source's own validation "
-            "or test set also has."
-        )
+        print(f"Left out {left_out:,} samples whose inputs or group a held-out split also has.")
     keys.pop("time", None)
     return Splits.write(folder, summary, **rows, **keys)
 
@@ -67,8 +64,13 @@ def _keys(prepared: Prepared, options: Split) -> dict[str, Array]:
     return keys
 
 
-def _check_none_empty(sizes: dict[str, int], options: Split) -> None:
+def _check_none_empty(sizes: dict[str, int], left_out: int, options: Split) -> None:
     for name, size in sizes.items():
+        if size == 0 and left_out:
+            raise DataError(
+                f"The {name} split is empty once {left_out:,} samples are left out whose inputs or "
+                "group a held-out split also has. Add inputs that tell the samples apart."
+            )
         if size == 0:
             units = "groups" if options.group else "times" if options.time else "distinct samples"
             change = "lower the shares" if name == "train" else f"raise split.{name}"

@@ -23,17 +23,20 @@ def assign(
     }
     roles = given.copy()
     if time is None:
-        roles[is_open] = _by_hash(key[is_open], shares, options.seed)
+        roles[is_open] = by_hash(key[is_open], shares, options.seed)
     else:
         roles[is_open] = _by_time(time[is_open], shares)
     # A sample that a source has in two of its splits counts only in the later one.
     for role in (Role.VALIDATION, Role.TEST):
         if not shares[role]:
             roles[(given < role) & np.isin(key, key[given == role])] = Role.LEFT_OUT
+    # So do equal inputs in groups of different splits. Joining those groups would move old samples.
+    for role in (Role.TEST, Role.VALIDATION) if group is not None else ():
+        roles[(roles < role) & np.isin(identity, identity[roles == role])] = Role.LEFT_OUT
     return roles
 
 
-def _by_hash(key: Array, shares: dict[Role, float], seed: int) -> Array:
+def by_hash(key: Array, shares: dict[Role, float], seed: int) -> Array:
     """Each key has a fixed place in [0, 1). The splits grow from opposite ends of it."""
     place = (mix(key, f"split {seed}") >> np.uint64(11)) / 2.0**53
     chosen = [place < shares[Role.TEST], place >= 1 - shares[Role.VALIDATION]]

@@ -6,25 +6,33 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
+from treadle_tasks.splitting.custom import stable_split
 
 
 class Points(treadle.DataModule):
-    """Rows of x, y and a class. Treadle passes `data_dir` and this rank's `batch_size`."""
+    """Rows of x, y and a class. Treadle passes the arguments; `batch_size` is this rank's."""
 
-    def __init__(self, data_dir: str, batch_size: int) -> None:
+    def __init__(self, data_dir: str, batch_size: int, split_seed: int = 0) -> None:
         super().__init__()
-        self.data_dir, self.batch_size = Path(data_dir), batch_size
+        self.data_dir, self.batch_size, self.split_seed = Path(data_dir), batch_size, split_seed
 
     def setup(self, stage: str | None = None) -> None:
         files = sorted(self.data_dir.glob("*.csv"))
         tables = [np.loadtxt(file, "float32", delimiter=",", skiprows=1, ndmin=2) for file in files]
         self.rows = torch.from_numpy(np.concatenate(tables))
         if stage != "predict":
-            samples = TensorDataset(self.rows[:, :2], self.rows[:, 2].long())
-            self.train, self.val, self.test = random_split(samples, [0.7, 0.15, 0.15])
+            points, classes = self.rows[:, :2], self.rows[:, 2].long()
+            # Unlike random_split, this keeps each point in its split when more data arrives.
+            self.train, self.val, self.test = stable_split(
+                TensorDataset(points, classes),
+                points.numpy(),
+                validation=0.15,
+                test=0.15,
+                seed=self.split_seed,
+            )
 
     def train_dataloader(self) -> Any:
         return DataLoader(self.train, self.batch_size, shuffle=True)
