@@ -1,7 +1,6 @@
 """What users type, timed as whole processes on the shipped sample. These have no peer."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import OURS, Row, seconds
+from treadle_flows.ports import free_ports
 from treadle_flows.promotion.registry import Registry
 from treadle_flows.runs.checkout import Checkout
 
@@ -40,7 +40,7 @@ def rows(device: str) -> Iterator[Row]:
         predict = "treadle predict data/sample/train-images-idx3-ubyte.gz --output out.csv"
         yield _row("`treadle predict`, 5,000 images", partial(run, predict))
 
-        port = _free_port()
+        (port,) = free_ports(1)
         options = {"cwd": root, "env": dict(environment), "stdout": subprocess.DEVNULL}
         with subprocess.Popen(["treadle", "up", "--port", str(port)], **options) as server:
             try:
@@ -60,11 +60,6 @@ def rows(device: str) -> Iterator[Row]:
 
 def _row(name: str, work: Callable[[], None], rounds: int = 3) -> Row:
     return Row(name, "s", {OURS: [seconds(work) for _ in range(rounds)]})
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _retry(work: Callable[[], None], tries: int = 20) -> None:

@@ -13,7 +13,7 @@ from treadle_tasks.errors import DataError
 from treadle_tasks.params import Data, Split
 from treadle_tasks.readers import table
 from treadle_tasks.recipes.batches import Batches
-from treadle_tasks.splitting.custom import stable_split
+from treadle_tasks.splitting import stable_split
 
 NAMES = ("train", "validation", "test")
 

@@ -8,6 +8,9 @@ from treadle_tasks.data import Array, Json, Prepared, Role, Splits, columns
 from treadle_tasks.errors import DataError, listing
 from treadle_tasks.params import Split
 from treadle_tasks.splitting import assignment, statistics
+from treadle_tasks.splitting.stable import stable_split
+
+__all__ = ["stable_split", "write"]
 
 
 def write(prepared: Prepared, options: Split, folder: Path) -> Splits:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
-from treadle_tasks.splitting.custom import stable_split
+from treadle_tasks.splitting import stable_split
 
 
 class Points(treadle.DataModule):
