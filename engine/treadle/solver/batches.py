@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from treadle.data import BatchSource, Pass, Shard
 from treadle.data.transfer import move_to_device
 from treadle.errors import ConfigurationError
+from treadle.solver.arguments import is_whole
 from treadle.solver.samples import Samples
 
 
@@ -43,7 +45,7 @@ class Parts:
 
 
 def check_batch_size(batch_size: int | None) -> None:
-    if batch_size is not None and not (hasattr(batch_size, "__index__") and batch_size > 0):
+    if batch_size is not None and not (is_whole(batch_size) and batch_size > 0):
         raise ConfigurationError(
             f"batch_size={batch_size!r} must be a whole number above 0, or None for one batch."
         )
@@ -54,20 +56,23 @@ def _rows_by_condition(rows: Any, samples: Mapping[str, Samples]) -> dict[str, T
         rows = dict.fromkeys(samples, rows)
     if not isinstance(rows, Mapping) or rows.keys() != samples.keys():
         raise ConfigurationError(f"rows must map each of the conditions {list(samples)} to rows.")
-    chosen = {}
-    for name, given in rows.items():
-        count = len(samples[name])
-        own = torch.arange(count) if given is None else torch.as_tensor(given, device="cpu")
-        if own.dtype == torch.bool and own.shape == (count,):
-            own = own.nonzero().flatten()
-        is_list = own.ndim == 1 and len(own) and not own.is_floating_point()
-        if not is_list or own.dtype == torch.bool or not 0 <= own.min() <= own.max() < count:
-            raise ConfigurationError(
-                f"The rows of condition {name!r} must be one or more whole numbers from 0 to "
-                f"{count - 1}, or a mask of {count} booleans."
-            )
-        chosen[name] = own.long()
-    return chosen
+    return {name: _positions(given, len(samples[name]), name) for name, given in rows.items()}
+
+
+def _positions(given: Any, count: int, condition: str) -> Tensor:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if given is None or isinstance(given, slice):
+            given = torch.arange(count)[given or slice(None)]
+        rows = torch.as_tensor(given, device="cpu")
+        if rows.dtype == torch.bool and rows.shape == (count,):
+            rows = rows.nonzero().flatten()
+        is_list = rows.ndim == 1 and len(rows) and not rows.is_floating_point()
+        if is_list and rows.dtype != torch.bool and 0 <= rows.min() <= rows.max() < count:
+            return rows.long()
+    raise ConfigurationError(
+        f"The rows of condition {condition!r} must be one or more whole numbers from 0 to "
+        f"{count - 1}, a slice, or a mask of {count} booleans."
+    )
 
 
 class ProblemBatches(BatchSource):
@@ -90,6 +95,10 @@ class ProblemBatches(BatchSource):
 
     def __len__(self) -> int:
         return self.count(Shard())
+
+    def selections(self) -> Iterator[tuple[str, Samples, Tensor]]:
+        """Each condition's name and samples, and the rows of them that are given out."""
+        return zip(self._names, self._samples, self._rows, strict=True)
 
     def __iter__(self) -> Iterator[Any]:
         return self._cut(Pass(order_seed=int(torch.randint(2**31, ())) if self._shuffle else 0))

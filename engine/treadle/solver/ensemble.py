@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from treadle.errors import CheckpointError, ConfigurationError
 from treadle.module import Module
+from treadle.solver.arguments import check_switches, is_whole
 from treadle.solver.batches import Parts, ProblemBatches
 from treadle.solver.labels import labelled
+from treadle.solver.learned import LearnedRows
 from treadle.solver.losses import EnsembleLoss, LossFunction
 from treadle.solver.members import compiled_wrappers, unwrapped_members
 from treadle.solver.problem import AbstractProblem, InputTargetCondition
@@ -52,19 +54,21 @@ class DeepEnsembleSupervisedSolver(Module):
         stack: bool | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(ensemble_dim, int) or not isinstance(use_lt, bool):
-            raise ConfigurationError("ensemble_dim must be a whole number, and use_lt a bool.")
+        check_switches(use_lt=use_lt, stack=stack)
+        if not is_whole(ensemble_dim):
+            raise ConfigurationError(f"ensemble_dim must be a whole number, not {ensemble_dim!r}.")
         if weighting is not None and not isinstance(weighting, ScalarWeighting):
             raise ConfigurationError(
                 f"weighting must be a ScalarWeighting, as in ScalarWeighting({weighting!r})."
             )
         self.problem = problem
         self.use_lt = use_lt
-        self.ensemble_dim = ensemble_dim
+        self.ensemble_dim = int(ensemble_dim)
         self.weighting = weighting or ScalarWeighting(1)
         #: How a `SolverTrainer` split the rows that the members have learned from.
         self.split_at_random: bool | None = None
-        self.hparams.update(use_lt=use_lt, ensemble_dim=ensemble_dim)
+        self.learned = LearnedRows()
+        self.hparams.update(use_lt=use_lt, ensemble_dim=self.ensemble_dim)
         self._log_hparams = False
         # The bare members are what is registered, so that state dict keys never show wrappers.
         self._modules["models"] = nn.ModuleList(unwrapped_members(models))
@@ -145,8 +149,20 @@ class DeepEnsembleSupervisedSolver(Module):
     def forward(self, x: Any, ensemble_idx: int | None = None) -> Tensor:
         """The members' outputs along `ensemble_dim`, or the output of member `ensemble_idx`."""
         if ensemble_idx is not None:
+            count = self.num_ensemble
+            if not is_whole(ensemble_idx) or not -count <= ensemble_idx < count:
+                raise ConfigurationError(
+                    f"ensemble_idx={ensemble_idx!r} names no member: give a whole number from 0 "
+                    f"to {count - 1}, or None for all."
+                )
             return self._labelled(self._runner().member(ensemble_idx, self._plain(x)))
-        outputs = self._runner()(self._plain(x)).movedim(0, self.ensemble_dim)
+        outputs = self._runner()(self._plain(x))
+        if not -outputs.ndim <= self.ensemble_dim < outputs.ndim:
+            raise ConfigurationError(
+                f"ensemble_dim={self.ensemble_dim} is no axis of the members' stacked outputs, "
+                f"which have {outputs.ndim}: give a number from 0 to {outputs.ndim - 1}."
+            )
+        outputs = outputs.movedim(0, self.ensemble_dim)
         members_are_last = self.ensemble_dim in (-1, outputs.ndim - 1)
         return outputs if members_are_last else self._labelled(outputs)
 
@@ -294,6 +310,7 @@ class DeepEnsembleSupervisedSolver(Module):
         checkpoint[_CHECKPOINT_KEY] = {
             "version": _CHECKPOINT_VERSION,
             "split_at_random": self.split_at_random,
+            "learned_rows": dict(self.learned.records),
             "joint_optimizer": self._training.is_joint,
         }
 
@@ -308,6 +325,7 @@ class DeepEnsembleSupervisedSolver(Module):
             )
         if own.get("split_at_random") is not None:
             self.split_at_random = own["split_at_random"]
+        self.learned = LearnedRows(own.get("learned_rows"))
         if own and self.trainer is not None and self.trainer.state.fn == "fit":
             self._training.resume_from(checkpoint, joint=own["joint_optimizer"])
 

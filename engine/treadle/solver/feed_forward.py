@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
 from treadle.errors import ConfigurationError
+from treadle.solver.arguments import is_whole
 
 Activation = Callable[[], nn.Module] | None
 
@@ -29,17 +32,19 @@ class FeedForward(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
+        if not is_whole(n_layers) or n_layers < 0:
+            raise ConfigurationError(f"n_layers={n_layers!r} must be a whole number, 0 or more.")
+        if layers is not None and not isinstance(layers, Iterable):
+            raise ConfigurationError(f"layers={layers!r} must be a list of sizes, as in [64, 32].")
         hidden = [inner_size] * n_layers if layers is None else list(layers)
         sizes = [input_dimensions, *hidden, output_dimensions]
-        if not all(hasattr(size, "__index__") and size > 0 for size in sizes):
+        if not all(is_whole(size) and size > 0 for size in sizes):
             raise ConfigurationError(f"Layer sizes must be whole numbers above 0: got {sizes}.")
-        activations = list(func) if isinstance(func, Sequence) else [func] * len(hidden)
+        activations = list(func) if isinstance(func, list | tuple) else [func] * len(hidden)
         if len(activations) != len(hidden):
             raise ConfigurationError(
                 f"func lists {len(activations)} activations for {len(hidden)} hidden layers."
             )
-        if any(isinstance(activation, nn.Module) for activation in activations):
-            raise ConfigurationError("func takes a class, such as nn.ReLU, not an instance of it.")
         self.input_dimension = input_dimensions
         self.output_dimension = output_dimensions
         self.model = nn.Sequential()
@@ -48,8 +53,15 @@ class FeedForward(nn.Module):
         ):
             self.model.append(nn.Linear(inputs, outputs, bias=bias))
             if activation is not None:
-                self.model.append(activation())
+                self.model.append(_made(activation))
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.model(x)
         return output
+
+
+def _made(activation: Any) -> nn.Module:
+    with suppress(TypeError):
+        if not isinstance(activation, nn.Module) and isinstance(layer := activation(), nn.Module):
+            return layer
+    raise ConfigurationError(f"func takes a class, such as nn.ReLU, not {activation!r}.")

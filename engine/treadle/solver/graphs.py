@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import ConfigurationError
+from treadle.solver.arguments import is_whole
 from treadle.solver.labels import plain
 
 
@@ -39,7 +41,7 @@ def is_graph(value: object) -> bool:
 def nearest_neighbours(pos: Tensor, neighbours: int) -> Tensor:
     """Edges (2, nodes × neighbours) from each point to its nearest ones, itself included."""
     tree = _search_tree(pos)
-    if not isinstance(neighbours, int | np.integer) or not 1 <= neighbours <= tree.n:
+    if not is_whole(neighbours) or not 1 <= neighbours <= tree.n:
         raise ConfigurationError(
             f"neighbours={neighbours!r} must be a whole number from 1 to the graph's "
             f"{tree.n} nodes."
@@ -69,8 +71,8 @@ class RadiusGraph:
 
     def __new__(cls, pos: Tensor, radius: float, **options: Any) -> Any:
         tree = _search_tree(pos)
-        if not radius >= 0:
-            raise ConfigurationError(f"radius={radius!r} must not be negative.")
+        if not isinstance(radius, Real | Tensor) or not radius >= 0:
+            raise ConfigurationError(f"radius={radius!r} must be a number, 0 or more.")
         pairs = tree.query_pairs(radius, output_type="ndarray").T
         edges = np.concatenate([pairs, pairs[::-1], np.tile(np.arange(tree.n), (2, 1))], axis=1)
         return _graph(pos, edges[:, np.lexsort(edges[::-1])], **options)
@@ -98,6 +100,10 @@ def _graph(
     **attributes: Any,
 ) -> Any:
     data = graph_library("torch_geometric.data")
+    if x is not None and not (isinstance(x, Tensor) and x.ndim):
+        raise ConfigurationError(
+            f"x must be a tensor with one row per node, not {type(x).__name__}."
+        )
     if x is not None and len(x) != len(pos):
         raise ConfigurationError(
             f"x has {len(x)} rows but pos has {len(pos)}: give one row of each per node."

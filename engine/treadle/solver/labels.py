@@ -30,7 +30,12 @@ _REARRANGEMENTS = frozenset(
 
 def as_names(names: Names, what: str = "labels") -> list[str]:
     """`names` as a list in which none repeats."""
-    listed = [names] if isinstance(names, str) else list(names)
+    is_ordered = isinstance(names, Iterable) and not isinstance(names, set | frozenset)
+    listed: list[Any] = list(names) if is_ordered and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str | int if is_ordered else str) for name in listed):
+        raise ConfigurationError(
+            f'The {what} must be a name or a list of names, such as ["x", "y"], not {names!r}.'
+        )
     if len(set(listed)) != len(listed):
         repeated = [name for name, count in Counter(listed).items() if count > 1]
         raise ConfigurationError(f"Duplicate {what}: {repeated}. Give each column its own name.")
@@ -82,7 +87,13 @@ class LabelTensor(Tensor):
 
     @staticmethod
     def __new__(cls: type[LabelTensor], x: Any, labels: Names) -> LabelTensor:
-        return plain(torch.as_tensor(x)).as_subclass(cls)
+        try:
+            values = torch.as_tensor(x)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ConfigurationError(
+                f"LabelTensor takes a tensor or an array of numbers, then its labels: {error}."
+            ) from None
+        return plain(values).as_subclass(cls)
 
     def __init__(self, x: Any, labels: Names) -> None:
         self.labels = labels
@@ -115,12 +126,16 @@ class LabelTensor(Tensor):
 
     def append(self, other: LabelTensor) -> LabelTensor:
         """This tensor's columns, followed by those of `other`."""
-        names = [*(self._labels or ()), *(labels_of(other) or ())]
+        if (added := labels_of(other)) is None:
+            raise ConfigurationError("append takes a LabelTensor. Label the new columns first.")
+        names = [*(self._labels or ()), *added]
         return LabelTensor(torch.cat([self.tensor, plain(other)], dim=-1), names)
 
     @staticmethod
     def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         """Concatenate. Along any axis but the last, columns are matched by name."""
+        if not len(tensors):
+            raise ConfigurationError("There is nothing to join: give at least one tensor.")
         names = labels_of(tensors[0])
         if names is not None and dim not in (-1, tensors[0].ndim - 1):
             tensors = [_in_order(tensor, names) for tensor in tensors]

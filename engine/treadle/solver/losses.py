@@ -63,7 +63,13 @@ class EnsembleLoss:
                     return _one_each(_mapped(self.function, outputs, target))
                 except RuntimeError:  # Such as a branch on values, taken only now.
                     pass
-        return _one_each(torch.stack([self.function(output, target) for output in outputs]))
+        losses = [self.function(output, target) for output in outputs]
+        if not isinstance(losses[0], Tensor):
+            raise ConfigurationError(
+                f"The loss gave a {type(losses[0]).__name__}. Make it give a tensor, through "
+                "which gradients can flow."
+            )
+        return _one_each(torch.stack(losses))
 
     def _can_be_mapped(self, outputs: Tensor, target: Tensor) -> bool:
         holder = nn.Module()

@@ -12,6 +12,7 @@ from torch import Tensor, optim
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from treadle.errors import ConfigurationError
+from treadle.solver.arguments import is_whole
 
 # These update each element by its own gradients alone, so a stack trains as its slices would.
 _ELEMENTWISE = (
@@ -32,9 +33,9 @@ class _Recipe:
                 f"not {cls!r}."
             )
         try:
-            inspect.signature(cls).bind_partial(None, **kwargs)
+            inspect.signature(cls).bind(None, **kwargs)
         except TypeError as error:
-            raise ConfigurationError(f"{cls.__name__} {error}.") from None
+            raise ConfigurationError(f"{cls.__name__}: {error}.") from None
         self.kwargs = kwargs
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,6 +94,8 @@ class TorchScheduler(_Recipe):
         super().__init__(scheduler_class, LRScheduler, kwargs)
         if interval not in ("epoch", "step"):
             raise ConfigurationError(f'interval must be "epoch" or "step", not {interval!r}.')
+        if not is_whole(frequency) or frequency < 1:
+            raise ConfigurationError(f"frequency={frequency!r} must be a whole number above 0.")
         self.scheduler_class = scheduler_class
         self.interval = interval
         self.frequency = frequency

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from treadle.solver.variables import Variables
 _BYTES_PER_GATHER = 4 << 20
 _BATCHES_PER_GATHER = 256
 _EXAMPLE_SAMPLES = 5
+_FINGERPRINT_SAMPLES = 16
 
 
 class _Rows:
@@ -111,8 +113,21 @@ class Samples:
     def example(self, device: Any) -> tuple[Any, Tensor]:
         """A small batch from all over the data."""
         size = max(2, min(_EXAMPLE_SAMPLES, int(_BYTES_PER_GATHER // max(1, self._bytes_per_row))))
-        rows = torch.linspace(0, len(self) - 1, min(size, len(self)), dtype=torch.float64).long()
-        return next(self.batches(rows, size, device))
+        return next(self.batches(_spread(size, len(self)), size, device))
+
+    def fingerprint(self, count: int) -> int:
+        """Tells the first `count` rows from other data, by a few of them."""
+        rows, checksum = _spread(_FINGERPRINT_SAMPLES, count), 0
+        for source in (self._inputs, self._targets):
+            if not isinstance(source, GraphStore):
+                (values,) = source.batches(rows, len(rows), "cpu")
+                checksum = zlib.crc32(values.real.float().numpy().tobytes(), checksum)
+        return checksum
+
+
+def _spread(size: int, count: int) -> Tensor:
+    """At most `size` of the first `count` rows, evenly apart."""
+    return torch.linspace(0, count - 1, min(size, count), dtype=torch.float64).long()
 
 
 def _is_padded(target: Tensor, nodes: Tensor) -> bool:

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from treadle.datamodule import DataModule
 from treadle.errors import ConfigurationError
+from treadle.messages import logger
+from treadle.solver.arguments import check_switches
 from treadle.solver.batches import ProblemBatches, check_batch_size
 from treadle.solver.ensemble import DeepEnsembleSupervisedSolver
+from treadle.solver.samples import Samples
 from treadle.solver.splits import Shares, split_rows
 from treadle.trainer import Trainer
 
@@ -45,12 +48,38 @@ class ProblemData(DataModule):
 
     def rows(self, split: str) -> dict[str, Tensor]:
         """Each condition's rows in `split`, which is "train", "val" or "test"."""
-        return {
-            name: split_rows(self._shares.sizes(len(samples), name), self._at_random)[
-                _SPLITS.index(split)
-            ]
-            for name, samples in self._solver.resolve_problem().items()
-        }
+        if split not in _SPLITS:
+            raise ConfigurationError(f"The split must be one of {_SPLITS}, not {split!r}.")
+        chosen = {}
+        for name, samples in self._solver.resolve_problem().items():
+            sizes = self._shares.sizes(len(samples), name)
+            rows = split_rows(sizes, self._at_random)[_SPLITS.index(split)]
+            chosen[name] = rows if split == "train" else self._unseen(split, name, samples, rows)
+        return chosen
+
+    def _unseen(self, split: str, name: str, samples: Samples, rows: Tensor) -> Tensor:
+        """`rows`, less those that an earlier fit with other shares has trained on."""
+        unseen = rows[~self._solver.learned.mask(name, samples)[rows]]
+        if len(unseen) == len(rows):
+            return rows
+        finding = (
+            f"The solver has been trained on {len(rows) - len(unseen)} of the {len(rows)} {split} "
+            f"rows of condition {name!r}"
+        )
+        if len(rows) == len(samples):
+            self._warn(f"{finding}. They count, because {split}_size=1 asks for every row.")
+            return rows
+        if not len(unseen):
+            raise ConfigurationError(
+                f"{finding}. Hold rows back from the first fit on, or measure the loss on every "
+                f"row with train_size=0, {split}_size=1."
+            )
+        self._warn(f"{finding}, so only the other {len(unseen)} are used.")
+        return unseen
+
+    def _warn(self, message: str) -> None:
+        if self.trainer is None or self.trainer.is_global_zero:
+            logger.warning(message)
 
     def _loader(self, split: str, shuffle: bool = False) -> ProblemBatches:
         if not self._shares[_SPLITS.index(split)]:
@@ -70,6 +99,12 @@ class ProblemData(DataModule):
 
     def test_dataloader(self) -> ProblemBatches:
         return self._loader("test")
+
+    def predict_dataloader(self) -> Any:
+        """Every row in order. Conditions have a loader each, so that none starts over."""
+        conditions = self._solver.resolve_problem().items()
+        loaders = [ProblemBatches({n: s}, None, self._batch_size, False) for n, s in conditions]
+        return loaders if len(loaders) > 1 else loaders[0]
 
 
 class SolverTrainer(Trainer):
@@ -106,10 +141,11 @@ class SolverTrainer(Trainer):
                 "repeat=False is not supported: each step has a batch of every condition, so "
                 "shorter ones start over within an epoch."
             )
+        check_switches(shuffle=shuffle, compile=compile, repeat=repeat)
         shares = Shares(train_size, val_size, test_size)
         self.solver = solver
         self.batch_size = batch_size
-        self.data_module = ProblemData(solver, shares, batch_size, shuffle is not False)
+        self.data_module = ProblemData(solver, shares, batch_size, shuffle is None or bool(shuffle))
         super().__init__(compile=bool(compile), **trainer_arguments)
 
     def train(self, ckpt_path: Any = None) -> None:
@@ -123,6 +159,10 @@ class SolverTrainer(Trainer):
     def test(self, model: Any = None, *args: Any, **options: Any) -> Any:
         """The losses on the test rows, of the present weights or those of `ckpt_path`."""
         return super().test(model or self.solver, *args, **self._with_data(args, options))
+
+    def predict(self, model: Any = None, *args: Any, **options: Any) -> Any:
+        """Each batch's outputs, by default for all rows of the problem, in their order."""
+        return super().predict(model or self.solver, *args, **self._with_data(args, options))
 
     def _with_data(self, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
         has_data = args or options.keys() & {"dataloaders", "datamodule"}

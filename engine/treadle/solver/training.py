@@ -16,6 +16,7 @@ from treadle.containers import map_tensors
 from treadle.errors import ConfigurationError
 from treadle.loops.precision import under_autocast
 from treadle.messages import logger
+from treadle.solver.batches import ProblemBatches
 from treadle.solver.recipes import TorchOptimizer, TorchScheduler, one_each
 from treadle.solver.samples import Samples
 from treadle.solver.stacking.proof import Example
@@ -165,12 +166,13 @@ class Training:
 
     def hooks(self, solver: Any) -> dict[str, Callable[..., Any]]:
         """The hooks that this fit needs, and no more: the engine is faster without them."""
-        hooks: dict[str, Callable[..., Any]] = {}
+        hooks = {
+            "on_train_start": _followed_by(
+                hook_table.find(solver, "on_train_start", 0), partial(self._begin, solver)
+            )
+        }
         if isinstance(self.runner, Stacked):
             events = {"on_train_epoch_start": 0, "on_validation_epoch_start": 0}
-            hooks["on_train_start"] = _followed_by(
-                hook_table.find(solver, "on_train_start", 0), partial(self._choose_threads, solver)
-            )
             if _may_change_members_between_batches(solver):
                 events["on_train_batch_start"] = 3
             for name, offered in events.items():
@@ -183,6 +185,12 @@ class Training:
         if needs_closures and not hook_table.defines(solver, "optimizer_step"):
             hooks["optimizer_step"] = self._step_alone
         return hooks
+
+    def _begin(self, solver: Any) -> None:
+        if isinstance(loader := solver.trainer.train_dataloader, ProblemBatches):
+            for selection in loader.selections():
+                solver.learned.add(*selection)
+        self._choose_threads(solver)
 
     def _choose_threads(self, solver: Any) -> None:
         batch_size = getattr(solver.trainer.train_dataloader, "batch_size", None)

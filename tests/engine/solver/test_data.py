@@ -10,9 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.optim.lr_scheduler import StepLR
 
-from tests.engine.solver.helpers import point_clouds, problem_of, table, trainer_for
-from treadle import Callback
+from tests.engine.solver.helpers import QUIET, point_clouds, problem_of, table, trainer_for
+from treadle import Callback, Trainer
 from treadle.data import Pass, Shard
 from treadle.errors import ConfigurationError
 from treadle.solver import (
@@ -21,7 +22,9 @@ from treadle.solver import (
     DeepEnsembleSupervisedSolver,
     FeedForward,
     InputTargetCondition,
+    KNNGraph,
     LabelTensor,
+    RadiusGraph,
     ScalarWeighting,
     SupervisedProblem,
     TorchOptimizer,
@@ -90,6 +93,71 @@ def test_a_second_trainer_tests_on_no_row_that_was_trained_on(later_shuffle, tmp
     trainer_for(numbered(500), shuffle=later_shuffle, **options).test(ckpt_path=tmp_path / "a.ckpt")
     assert len(set(rows.tested)) == 100
     assert not set(rows.tested) & set(rows.epochs[0])
+
+
+def trained(solver, **options):
+    """The trainer after one epoch, and the rows that it trained on."""
+    rows = Rows()
+    trainer = trainer_for(solver, max_epochs=1, callbacks=[rows], **options)
+    trainer.train()
+    return trainer, set(rows.epochs[0])
+
+
+def rows_tested(solver, share, **options):
+    rows = Rows()
+    trainer_for(solver, train_size=1 - share, test_size=share, callbacks=[rows]).test(**options)
+    return set(rows.tested)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_larger_test_share_leaves_out_the_rows_trained_on(shuffle, tmp_path, caplog):
+    first, learned = trained(numbered(100), train_size=0.8, test_size=0.2, shuffle=shuffle)
+    first.save_checkpoint(tmp_path / "a.ckpt")
+    unseen = set(range(100)) - learned
+    assert rows_tested(first.solver, 0.5) == unseen
+    assert "trained on 30 of the 50 test rows of condition 'data'" in caplog.text
+    assert rows_tested(numbered(100), 0.5, ckpt_path=tmp_path / "a.ckpt") == unseen
+    later = trainer_for(first.solver, train_size=0.5, val_size=0.5)
+    assert set(later.data_module.rows("val")["data"].tolist()) == unseen
+
+
+def test_rows_trained_on_add_up_over_fits_of_any_trainer():
+    solver = numbered(100)
+    _, learned = trained(solver, train_size=0.6, test_size=0.4)
+    Trainer(max_epochs=1, **QUIET).fit(solver, solver.batches(rows=slice(0, 30)))
+    assert rows_tested(solver, 0.9) == set(range(30, 100)) - learned
+
+
+def test_rows_trained_on_by_several_ranks_are_known_afterwards():
+    solver = numbered(20)
+    trainer_for(solver, train_size=0.8, test_size=0.2, devices=2).train()
+    assert len(rows_tested(solver, 0.5)) == 4
+
+
+def test_rows_trained_on_are_known_in_data_that_grew_but_not_in_other_data():
+    first, learned = trained(numbered(100), train_size=0.8, test_size=0.2)
+    first.solver.problem = numbered(150).problem
+    assert rows_tested(first.solver, 0.2) == rows_tested(numbered(150), 0.2) - learned
+    first.solver.problem = SupervisedProblem(*[torch.arange(100.0)[:, None] + 0.5] * 2)
+    assert len(rows_tested(first.solver, 0.5)) == 50
+
+
+def test_with_no_row_held_back_only_all_rows_can_be_tested(caplog):
+    solver = trained(numbered(10))[0].solver
+    with pytest.raises(ConfigurationError, match="trained on 2 of the 2 test rows"):
+        rows_tested(solver, 0.2)
+    assert len(rows_tested(solver, 1)) == 10
+    assert "trained on 10 of the 10 test rows" in caplog.text
+
+
+def test_predict_needs_no_training_and_gives_each_row_once():
+    (a, p), (b, q) = table(7), table(3)
+    solver = solver_of(problem_of(a=(a, p)))
+    torch.testing.assert_close(torch.cat(trainer_for(solver, batch_size=2).predict(), 1), solver(a))
+    torch.testing.assert_close(trainer_for(solver).predict(dataloaders=[b]), [solver(b)])
+    solver = solver_of(problem_of(b=(b, q), a=(a, p)))
+    found = [torch.cat(each, 1) for each in trainer_for(solver, batch_size=2).predict()]
+    torch.testing.assert_close(found, [solver(b), solver(a)])
 
 
 def test_each_epoch_is_shuffled_anew_unless_told_otherwise():
@@ -192,6 +260,31 @@ SGD = TorchOptimizer(torch.optim.SGD)
         (lambda: trainer_for(solver_of()).test(), "test_size is 0"),
         (lambda: solver_of().batches(rows=[20]), "from 0 to 19"),
         (lambda: FeedForward(2, 1, func=[nn.ReLU]), "1 activations for 2"),
+        (lambda: FeedForward(2, 1, func=torch.relu), "such as nn.ReLU"),
+        (lambda: FeedForward(2, 1, func="relu"), "such as nn.ReLU"),
+        (lambda: FeedForward(2, 1, func=nn.ReLU()), "such as nn.ReLU"),
+        (lambda: FeedForward(2, 1, n_layers=-1), "n_layers=-1"),
+        (lambda: FeedForward(2, 1, layers=5), "list of sizes"),
+        (lambda: solver_of()(torch.ones(1, 4), 2), "ensemble_idx=2 .* from 0 to 1"),
+        (lambda: solver_of()(torch.ones(1, 4), 1.0), "ensemble_idx=1.0"),
+        (lambda: solver_of(ensemble_dim=3)(torch.ones(1, 4)), "ensemble_dim=3 .* from 0 to 2"),
+        (lambda: solver_of(ensemble_dim=True), "ensemble_dim must be a whole number"),
+        (lambda: solver_of(stack="no"), "stack must be True or False"),
+        (lambda: trainer_for(solver_of(), shuffle="no"), "shuffle must be True or False"),
+        (lambda: trainer_for(solver_of()).data_module.rows("tst"), "not 'tst'"),
+        (lambda: trainer_for(solver_of(loss=lambda *_: 1.0)).train(), "gave a float"),
+        (lambda: solver_of().batches(rows="a"), "from 0 to 19"),
+        (lambda: solver_of(SupervisedProblem(*table(), 4)), "input variables must be a name"),
+        (lambda: LabelTensor(torch.ones(1, 5), 5), "list of names"),
+        (lambda: LabelTensor(torch.ones(1, 2), {"u", "v"}), "list of names"),
+        (lambda: LabelTensor(["u"], torch.ones(1)), "then its labels"),
+        (lambda: LABELLED.extract(None), "list of names"),
+        (lambda: LABELLED.append(torch.ones(3, 1)), "Label the new columns"),
+        (lambda: LabelTensor.cat([]), "at least one"),
+        (lambda: RadiusGraph(pos=torch.ones(3, 2), radius="1"), "must be a number"),
+        (lambda: KNNGraph(torch.ones(3, 2), 2, x=5), "x must be a tensor"),
+        (lambda: TorchScheduler(StepLR), "missing .* 'step_size'"),
+        (lambda: TorchScheduler(StepLR, frequency=0, step_size=1), "frequency=0"),
     ],
 )
 def test_mistakes_are_named(make, message):

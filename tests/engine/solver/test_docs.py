@@ -1,16 +1,13 @@
-import re
-from pathlib import Path
-
 import matplotlib
 
-PAGE = Path(__file__).parents[3] / "docs" / "ensembles.md"
+from tests.support.manual import blocks
 
 
 def test_the_worked_example_is_surer_near_its_data(tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)[1], names)
+    exec(blocks("docs/ensembles.md", "python")[0][1], names)
     names["plt"].close()
     distance, spread = names["grid"].abs(), names["spread"]
     on_data = (distance > 1) & (distance < 3)
