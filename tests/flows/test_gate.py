@@ -163,6 +163,14 @@ def test_broken_data_is_stopped_with_its_cause(tonight, cause):
     assert [cause in problem for problem in problems] == ([True] if cause else [])
 
 
+def test_a_column_may_lose_its_currency_sign_but_not_change_it():
+    dollars, euros, bare = (summary(fee=one) for one in ({"unit": "$"}, {"unit": "€"}, {}))
+    assert data_checks.problems(dollars, euros, 0.2) == [
+        "the column 'fee' was in $ and is now in €"
+    ]
+    assert data_checks.problems(dollars, bare, 0.2) == data_checks.problems(bare, euros, 0.2) == []
+
+
 def test_drift_is_what_matters_and_is_not_chance():
     tonight = summary(age={"mean": 0.5}, size={"mean": 0.1}, classes={"cat": 900, "dog": 100})
     assert data_checks.drift(summary(age={}, size={}), tonight) == [

@@ -44,7 +44,7 @@ def read(tmp_path):
 
 
 def cells(prepared, name):
-    return prepared["inputs"][:, columns.position(prepared, name, "The test")]
+    return prepared["inputs"][:, columns.positions(prepared, [name], "The test")[0]]
 
 
 def assert_is_clean(prepared):
@@ -156,6 +156,9 @@ def test_another_encoding_is_a_setting(read):
         (CLEAN.replace("district", ""), "column 2 has values but no name"),
         ("a,price\n1,yes\n2,yes\n", "always 'yes'"),
         ("a,price\n" + "".join(f"{n},1\nunknown,2\nunknown,3\n" for n in range(20)), "row 3: "),
+        ("a,price\n€6,1\n$5,2\n7 $,3\n", r"row 2: .*'€6', but other rows are in \$.*one currency"),
+        ("a,price\n1,$5\n2,$6\n3,7%\n", r"row 4: .*'7%', but other rows are in \$.*one unit"),
+        ({"1.csv": "a,price\n£1,1\n£2,2\n", "2.csv": "a,price\n3,1\n¥3,1"}, "2.csv, row 3: .* £"),
         ("a,price\n", "no rows"),
         ("\n", "is empty"),
         ({"1.csv": CLEAN, "2.csv": "price,area\n1,2\n"}, "2.csv has no column 'sold on'"),
@@ -167,6 +170,39 @@ def test_another_encoding_is_a_setting(read):
 def test_bad_data_is_reported_with_its_place(read, text, message):
     with pytest.raises(DataError, match=message):
         read(text)
+
+
+def test_new_rows_must_be_in_the_currency_that_was_learnt(read, tmp_path):
+    learnt = read("a,price\n¥5,1.5\n￥6,2\n7,3\n").manifest
+
+    def new(cell):
+        (tmp_path / "new.csv").write_text(f"a\n{cell}\n", "utf-8")
+        return table.prepare_inputs(tmp_path / "new.csv", Data(), learnt, tmp_path / "new")
+
+    assert [cells(new(cell), "a").item() for cell in ("8", "9 ¥")] == [8, 9]
+    with pytest.raises(DataError, match=r"row 2: .*'€8', but the model learnt it in ¥"):
+        new("€8")
+    mixed = read("a,price\n$5,1.5\n€6,2\n", columns={"a": "category"})
+    assert set(mixed.manifest["columns"][0]["categories"]) == {"$5", "€6"}
+
+
+def test_a_workbook_gives_the_cells_of_the_same_csv(read):
+    frame = pd.DataFrame(
+        {
+            "id": [7, 123_456_789_012, 7],
+            "sold": [True, False, True],
+            "when": [datetime(2024, 3, 4), datetime(2024, 3, 4, 12, 30), None],
+            "ratio": [1e-7, 1 / 8, None],
+            "price": [1.5, 2, 3],
+        }
+    )
+    book = io.BytesIO()
+    frame.to_excel(book, index=False)
+    expected = read(frame.to_csv(index=False), columns={"id": "category"})
+    for name in ("table.xlsx", "misnamed.xls"):
+        found = read(book.getvalue(), name, columns={"id": "category"})
+        assert found.manifest == expected.manifest
+        np.testing.assert_array_equal(found["inputs"], expected["inputs"])
 
 
 def test_settings_settle_what_is_ambiguous(read):
@@ -252,11 +288,16 @@ def test_a_parquet_column_that_is_no_text_is_named_and_can_be_ignored(read, odd)
     assert_is_clean(read(content, "table.parquet", columns={"odd": "ignore"}))
 
 
-def test_a_workbook_with_a_broken_sheet_is_named(read):
-    whole, broken = io.BytesIO(), io.BytesIO()
+def test_a_workbook_whose_sheet_breaks_off_is_named(read):
+    whole = io.BytesIO()
     pd.read_csv(io.StringIO(CLEAN)).to_excel(whole, index=False)
-    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(broken, "w") as target:
-        for name in source.namelist():
-            target.writestr(name, source.read(name)[: -60 if "sheet1" in name else None])
-    with pytest.raises(DataError, match=r"table\.xlsx cannot be read"):
-        read(broken.getvalue(), "table.xlsx")
+    with zipfile.ZipFile(whole) as source:
+        parts = {name: source.read(name) for name in source.namelist()}
+    sheet = parts.pop("xl/worksheets/sheet1.xml")
+    for end in (sheet.index(b'<row r="4"'), sheet.index(b"20.25") + 2, sheet.index(b"</sheetData")):
+        broken = io.BytesIO()
+        with zipfile.ZipFile(broken, "w") as target:
+            for name, content in (*parts.items(), ("xl/worksheets/sheet1.xml", sheet[:end])):
+                target.writestr(name, content)
+        with pytest.raises(DataError, match=r"table\.xlsx cannot be read"):
+            read(broken.getvalue(), "table.xlsx")

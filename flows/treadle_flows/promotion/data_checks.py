@@ -22,6 +22,8 @@ def problems(old: Json, new: Json, max_row_loss: float) -> list[str]:
             found.append(f"the column {name!r} is now empty")
         elif now["kind"] != before["kind"] and before["missing"] < 1:
             found.append(f"the column {name!r} was a {before['kind']} and is now a {now['kind']}")
+        elif "unit" in before and now.get("unit", before["unit"]) != before["unit"]:
+            found.append(f"the column {name!r} was in {before['unit']} and is now in {now['unit']}")
     if bool(old["classes"]) != bool(new["classes"]):
         was, now_is = ("classes", "numbers") if old["classes"] else ("numbers", "classes")
         found.append(f"the target held {was} and now holds {now_is}")

@@ -5,6 +5,7 @@ Every cell is a float64: a number, a date's seconds since 1970, a category's cod
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -37,16 +38,17 @@ def category_code(key: str) -> float:
     return -1.0 - (hash_bytes(key.encode()) >> 12)
 
 
-def position(prepared: Prepared, name: str, wanted_by: str) -> int:
-    """Where a column is among the prepared inputs."""
-    names = [column["name"] for column in prepared.manifest["columns"]]
-    keys = [column_key(known) for known in names]
-    if column_key(name) not in keys:
-        raise DataError(
-            f"{wanted_by} needs the column {name!r}, which is not among the inputs. "
-            f"{suggest(name, names)}"
-        )
-    return keys.index(column_key(name))
+def positions(prepared: Prepared, names: Sequence[str], wanted_by: str) -> list[int]:
+    """Where these columns are among the prepared inputs."""
+    known = [column["name"] for column in prepared.manifest["columns"]]
+    places = {column_key(name): at for at, name in enumerate(known)}
+    for name in names:
+        if column_key(name) not in places:
+            raise DataError(
+                f"{wanted_by} needs the column {name!r}, which is not among the inputs. "
+                f"{suggest(name, known)}"
+            )
+    return [places[column_key(name)] for name in names]
 
 
 def row_identities(prepared: Prepared, columns: list[Json]) -> Array:
@@ -54,8 +56,9 @@ def row_identities(prepared: Prepared, columns: list[Json]) -> Array:
 
     An empty cell adds nothing, so a new column leaves alone the old rows that have no value in it.
     """
+    names = [column["name"] for column in columns]
     total = np.zeros(len(prepared), np.uint64)
-    for column in columns:
-        cells = prepared["inputs"][:, position(prepared, column["name"], "The model")] + 0.0  # -0.0
-        total += np.where(np.isnan(cells), np.uint64(0), mix(cells, column_key(column["name"])))
+    for name, position in zip(names, positions(prepared, names, "The model"), strict=True):
+        cells = prepared["inputs"][:, position] + 0.0  # -0.0
+        total += np.where(np.isnan(cells), np.uint64(0), mix(cells, column_key(name)))
     return total

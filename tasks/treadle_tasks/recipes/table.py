@@ -125,10 +125,10 @@ class TableRecipe(EnsembleRecipe):
         return {}
 
     def _find_columns(self, prepared: Prepared) -> list[int]:
-        found = []
-        for column in self.card.preprocessing["columns"]:
-            found.append(columns.position(prepared, column["name"], "The model"))
-            if (kind := prepared.manifest["columns"][found[-1]]["kind"]) != column["kind"]:
+        learnt = self.card.preprocessing["columns"]
+        found = columns.positions(prepared, [column["name"] for column in learnt], "The model")
+        for column, position in zip(learnt, found, strict=True):
+            if (kind := prepared.manifest["columns"][position]["kind"]) != column["kind"]:
                 raise DataError(
                     f"The model learnt {column['name']!r} as a {column['kind']}, and in this data "
                     f"it is a {kind}. Set its kind in data.columns."

@@ -54,7 +54,7 @@ def _keys(prepared: Prepared, options: Split) -> dict[str, Array]:
     for key, name in (("group", options.group), ("time", options.time)):
         if name is None:
             continue
-        position = columns.position(prepared, name, f"split.{key}")
+        (position,) = columns.positions(prepared, [name], f"split.{key}")
         column, cells = prepared.manifest["columns"][position], prepared["inputs"][:, position]
         if key == "time" and column["kind"] == "category":
             raise DataError(f"split.time needs dates or numbers, and {name!r} holds categories.")

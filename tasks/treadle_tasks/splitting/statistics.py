@@ -26,7 +26,8 @@ def preprocessing(prepared: Prepared, train: Array, options: Split) -> Json:
         }
     else:
         inputs = input_columns(prepared, options)
-        found = {"columns": [_encoding(prepared, column, train) for column in inputs]}
+        places = columns.positions(prepared, [column["name"] for column in inputs], "The model")
+        found = {"columns": [_encoding(prepared, position, train) for position in places]}
     if manifest["task"] == "regression":
         found["targets"] = _moments(prepared["targets"], prepared.items(train))
     return found
@@ -34,8 +35,8 @@ def preprocessing(prepared: Prepared, train: Array, options: Split) -> Json:
 
 def input_columns(prepared: Prepared, options: Split) -> list[Json]:
     """The columns that a model sees. A group key is not one: its test values are all unseen."""
-    group = columns.position(prepared, options.group, "split.group") if options.group else None
-    inputs = [column for at, column in enumerate(prepared.manifest["columns"]) if at != group]
+    group = columns.positions(prepared, [options.group] if options.group else [], "split.group")
+    inputs = [column for at, column in enumerate(prepared.manifest["columns"]) if at not in group]
     if not inputs:
         raise DataError("The table has no column to predict from, besides the group.")
     return sorted(inputs, key=lambda column: columns.column_key(column["name"]))
@@ -46,7 +47,7 @@ def column_summaries(prepared: Prepared, train: Array) -> list[Json]:
     summaries = []
     for position, column in enumerate(prepared.manifest.get("columns", [])):
         cells = _present(prepared["inputs"][train, position])
-        summary = {key: column[key] for key in ("name", "kind")}
+        summary = {key: column[key] for key in ("name", "kind", "unit") if key in column}
         summary["missing"] = 1 - len(cells) / len(train)
         if column["kind"] == "category":
             common = _common_categories(column, cells)
@@ -57,8 +58,8 @@ def column_summaries(prepared: Prepared, train: Array) -> list[Json]:
     return summaries
 
 
-def _encoding(prepared: Prepared, column: Json, train: Array) -> Json:
-    position = columns.position(prepared, column["name"], "The model")
+def _encoding(prepared: Prepared, position: int, train: Array) -> Json:
+    column = prepared.manifest["columns"][position]
     cells = _present(prepared["inputs"][train, position])
     encoding = {key: value for key, value in column.items() if key != "categories"}
     encoding["has_missing"] = len(cells) < len(train)

@@ -82,7 +82,7 @@ def prepare_inputs(source: Path, options: Data, preprocessing: Json, folder: Pat
         {key: Column(table.sheets, key) for key in learnt},
         {key: column["kind"] for key, column in learnt.items()},
         options.date_order,
-        {key: column.get("order") for key, column in learnt.items()},
+        learnt,
     )
     for key, column in learnt.items():
         if column.get("categories"):
@@ -127,21 +127,24 @@ class _Table:
                     raise DataError(f"{sheet.path} has no column {name!r}. {advice}")
 
     def convert(
-        self, columns: dict[str, Column], kinds: dict[str, str], order: str, orders: Json
+        self, columns: dict[str, Column], kinds: dict[str, str], order: str, learnt: Json
     ) -> tuple[dict[str, Array], dict[str, Json]]:
-        """Each column's cells and description. `orders` settles dates that nothing else does."""
+        """Each column's cells and description. `learnt` has a model's own descriptions, if any."""
         numeric = [key for key in columns if kinds[key] == "number"]
         by_file = [[columns[key].numbers[at] for key in numeric] for at in range(len(self.sheets))]
         parts = zip(*read_numbers(by_file, self._decimal), strict=True)
-        cells = dict(zip(numeric, map(np.concatenate, parts), strict=True))
+        joined = (np.concatenate(part) if len(part) > 1 else part[0] for part in parts)
+        cells = dict(zip(numeric, joined, strict=True))
         described = {}
         progress = Progress("Converting columns", len(columns))
         for key, column in columns.items():
-            details: Json = {}
+            known = learnt.get(key, {})
             if kinds[key] == "date":
-                cells[key], details = column.dates(order, orders.get(key))
+                cells[key], details = column.dates(order, known.get("order"))
             elif kinds[key] == "category":
                 cells[key], details = column.categories()
+            else:
+                details = column.unit(known.get("unit"))
             described[key] = {"name": column.name, "kind": kinds[key], **details}
             progress.advance()
         return cells, described

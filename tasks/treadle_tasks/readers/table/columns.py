@@ -1,5 +1,6 @@
 """A column across all of a table's files: its kind, and its cells as numbers."""
 
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
@@ -48,6 +49,23 @@ class Column:
         if are_numbers(distinct):
             return "number"
         return "date" if 2 * dates.count_dates(distinct) >= len(filled) else "category"
+
+    def unit(self, learnt: str | None) -> Json:
+        """What the manifest keeps of the numbers' currency or percent sign. There is only one."""
+        found = [(part, *unit) for part in self.numbers for unit in part.units()]
+        if not found:
+            return {}
+        counts: Counter[str] = Counter()
+        for _, sign, count, _ in found:
+            counts[sign] += count
+        usual = learnt or counts.most_common(1)[0][0]
+        for part, sign, _, first in found:
+            if sign != usual:
+                others = "the model learnt it" if learnt else "other rows are"
+                kind = "unit" if "%" in (sign, usual) else "currency"
+                problem = f"but {others} in {usual}. Convert the column to one {kind}."
+                raise part.sheet.fault(self.key, first, problem)
+        return {"unit": usual}
 
     def dates(self, order: str, fallback: str | None) -> tuple[Array, Json]:
         """The cells as dates, and what the manifest keeps of the column."""

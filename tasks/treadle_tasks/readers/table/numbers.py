@@ -1,5 +1,6 @@
 """Numbers as people write them: either decimal mark, grouped digits, currency and percent signs."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -75,6 +76,17 @@ class Numbers:
             return set()
         fits = self._surveyed.fits
         return {mark for mark, other in _OTHER.items() if (fits[mark] & ~fits[other]).any()}
+
+    def units(self) -> Iterator[tuple[str, int, int]]:
+        """Each currency or percent sign, with the number of cells that have it and the first."""
+        if self.is_plain:
+            return
+        distinct = self._surveyed.distinct
+        signs = pc.struct_field(pc.extract_regex(distinct.texts, r"(?P<sign>\p{Sc}|%)"), "sign")
+        signs = pc.utf8_normalize(signs, "NFKC")  # full-width forms
+        for sign in signs.drop_null().unique():
+            has_it = pc.equal(signs, sign).fill_null(False).to_numpy(zero_copy_only=False)
+            yield sign.as_py(), int(distinct.counts[has_it].sum()), distinct.first(has_it)
 
     def values(self, context: set[str], *, doubt_dots: bool) -> Array:
         """The numbers. `context` has the marks proved elsewhere, for a column that proves none."""

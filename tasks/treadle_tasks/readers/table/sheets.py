@@ -18,6 +18,7 @@ Cells = Any
 
 
 HEADER_SEARCH_ROWS = 100
+_MANY_ROWS = 500_000
 _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 _ROW_LABELS = ("", "Unnamed: 0", "__index_level_0__")  # as R and pandas save their index
 
@@ -62,7 +63,11 @@ def make_sheet(
     path: Path, header: Sequence[str], raw: list[Cells], rows: Array, mark: str | None = None
 ) -> Sheet:
     """Name and tidy the columns, and drop empty rows. It takes the columns out of `raw`."""
-    columns = [_tidy(raw.pop(0)) for _ in header]  # so that a large file is not held twice
+    columns = []
+    for _ in header:  # so that a large file is not held twice
+        columns.append(_tidy(raw.pop(0)))
+        if len(rows) > _MANY_ROWS:
+            pa.default_memory_pool().release_unused()
     is_filled = np.zeros(len(rows), bool)
     for cells in columns:
         is_filled |= cells.is_valid().to_numpy(zero_copy_only=False)

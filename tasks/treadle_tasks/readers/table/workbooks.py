@@ -1,0 +1,65 @@
+"""Excel and OpenDocument workbooks: finding the sheet with the table, and its cells as text."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from python_calamine import CalamineWorkbook, SheetTypeEnum
+
+from treadle_tasks.errors import DataError, listing, suggest
+from treadle_tasks.readers.table.sheets import (
+    HEADER_SEARCH_ROWS,
+    Cells,
+    Sheet,
+    find_header,
+    make_sheet,
+)
+
+_DIGIT = re.compile(r"\d")
+
+
+def read(path: Path, wanted: Collection[str], name: str | None) -> Sheet:
+    """Read the sheet `name`, or else the one whose header has the `wanted` column keys."""
+    # From an open file, the format follows from the contents and not from the ending.
+    with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        titles = [one.name for one in book.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
+        if name is not None and name not in titles:
+            raise DataError(f"{path} has no sheet {name!r}. {suggest(name, titles)}")
+        pages = {
+            title: book.get_sheet_by_name(title, load_merged_cells=False)
+            for title in titles
+            if name in (None, title)
+        }
+    tops = {
+        title: page.to_python(skip_empty_area=False, nrows=HEADER_SEARCH_ROWS)
+        for title, page in pages.items()
+    }
+    grids = {title: [list(map(_text, row)) for row in top] for title, top in tops.items() if top}
+    if not grids:
+        raise DataError(f"{path} is empty.")
+    headers = {title: find_header(grid, wanted) for title, grid in grids.items()}
+    best = max(headers, key=headers.__getitem__)
+    rivals = [title for title, (score, _) in headers.items() if score[0] == headers[best][0][0] > 0]
+    if len(rivals) > 1:
+        raise DataError(f"In {path}, {listing(rivals)} could each be the table. Set data.sheet.")
+    rows, at = pages[best].to_python(skip_empty_area=False), headers[best][1]
+    columns = [_column(cells[1:]) for cells in zip(*rows[at:], strict=True)]
+    return make_sheet(path, grids[best][at], columns, np.arange(at + 2, len(rows) + 1))
+
+
+def _column(cells: Sequence[object]) -> Cells:
+    texts = list(map(_text, cells))
+    if any(isinstance(cell, str) and _DIGIT.search(cell) for cell in cells):
+        # Among numbers typed as text, a stored 1.234 must not pass for a thousand and more.
+        texts = [
+            f"{text}0" if isinstance(cell, float) and re.search(r"\.\d{3}$", text) else text
+            for cell, text in zip(cells, texts, strict=True)
+        ]
+    return pa.array(texts, pa.string())
+
+
+def _text(cell: object) -> str:
+    """A workbook stores every number as a float, the id 7 too."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
