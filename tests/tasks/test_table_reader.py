@@ -3,6 +3,7 @@ import itertools
 import tempfile
 import zipfile
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -278,6 +279,17 @@ def test_a_workbook_number_among_text_is_never_read_as_thousands(read):
     with pytest.raises(DataError, match="Use one mark"):
         read(workbook(1.234, "1,5"), "table.xlsx")
     assert cells(read(workbook(1.234, "$5"), "table.xlsx"), "area").tolist() == [1.234, 5]
+
+
+@pytest.mark.parametrize(("ending", "write"), [("xlsx", "to_excel"), ("parquet", "to_parquet")])
+def test_beside_decimal_commas_only_text_can_have_dots_for_thousands(read, ending, write):
+    stored = [Decimal("1.901")] if ending == "parquet" else [1.901]
+    frame = pd.DataFrame({"area": ["83,5"], "built": ["1.901"], "ratio": stored, "price": [1.234]})
+    file = io.BytesIO()
+    getattr(frame, write)(file, index=False)
+    prepared = read(file.getvalue(), f"table.{ending}")
+    assert prepared["inputs"].tolist() == [[83.5, 1901, 1.901]]
+    assert prepared["targets"].item() == 1.234
 
 
 @pytest.mark.parametrize("odd", [pd.interval_range(0, 3), [b"\xff"] * 3, [[1]] * 3, [{"a": 1}] * 3])

@@ -50,7 +50,7 @@ def prepare(source: Path | None, options: Data, folder: Path) -> Prepared:
     label = columns[target]
     if kinds[target] == "category":
         del columns[target]
-    cells, described = table.convert(columns, kinds, options.date_order, {})
+    cells, described = table.convert(columns, kinds, {}, target)
     described.pop(target, None)
     targets, classes = _targets(label, cells.pop(target, None), options, target in forced)
 
@@ -81,7 +81,6 @@ def prepare_inputs(source: Path, options: Data, preprocessing: Json, folder: Pat
     cells, described = table.convert(
         {key: Column(table.sheets, key) for key in learnt},
         {key: column["kind"] for key, column in learnt.items()},
-        options.date_order,
         learnt,
     )
     for key, column in learnt.items():
@@ -104,7 +103,7 @@ class _Table:
         source = Source(path)
         is_text_file = path.is_file() and path.suffix.lower() in ("", ".txt", ".dat", ".data")
         self._files = source.names if is_text_file else source.select(files.ENDINGS, "tables")
-        self._decimal = options.decimal
+        self._options = options
         progress = Progress("Reading files", len(self._files))
         self.sheets: list[Sheet] = []
         for name in self._files:
@@ -127,27 +126,37 @@ class _Table:
                     raise DataError(f"{sheet.path} has no column {name!r}. {advice}")
 
     def convert(
-        self, columns: dict[str, Column], kinds: dict[str, str], order: str, learnt: Json
+        self,
+        columns: dict[str, Column],
+        kinds: dict[str, str],
+        learnt: Json,
+        target: str | None = None,
     ) -> tuple[dict[str, Array], dict[str, Json]]:
         """Each column's cells and description. `learnt` has a model's own descriptions, if any."""
-        numeric = [key for key in columns if kinds[key] == "number"]
-        by_file = [[columns[key].numbers[at] for key in numeric] for at in range(len(self.sheets))]
-        parts = zip(*read_numbers(by_file, self._decimal), strict=True)
-        joined = (np.concatenate(part) if len(part) > 1 else part[0] for part in parts)
-        cells = dict(zip(numeric, joined, strict=True))
+        cells = self._numbers([column for key, column in columns.items() if kinds[key] == "number"])
         described = {}
         progress = Progress("Converting columns", len(columns))
         for key, column in columns.items():
             known = learnt.get(key, {})
             if kinds[key] == "date":
-                cells[key], details = column.dates(order, known.get("order"))
+                cells[key], details = column.dates(self._options.date_order, known.get("order"))
             elif kinds[key] == "category":
                 cells[key], details = column.categories()
             else:
                 details = column.unit(known.get("unit"))
             described[key] = {"name": column.name, "kind": kinds[key], **details}
+            if key != target:  # whose cells an error may yet quote
+                column.release()
             progress.advance()
         return cells, described
+
+    def _numbers(self, columns: list[Column]) -> dict[str, Array]:
+        by_file = [[column.numbers[at] for column in columns] for at in range(len(self.sheets))]
+        by_column = zip(*read_numbers(by_file, self._options.decimal), strict=True)
+        return {
+            column.key: np.concatenate(parts) if len(parts) > 1 else parts[0]
+            for column, parts in zip(columns, by_column, strict=True)
+        }
 
     def write(
         self,

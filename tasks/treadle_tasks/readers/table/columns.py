@@ -104,6 +104,12 @@ class Column:
             index -= len(sheet.rows)
         return self._sheets[-1].fault(self.key, index, problem)
 
+    def release(self) -> None:
+        """Free the cells as the files had them, which take twice the room of their numbers."""
+        vars(self).pop("numbers", None)
+        for sheet in self._sheets:
+            sheet.drop(self.key)
+
     def _text(self) -> Cells:
         parts = [sheet.columns[self.key].cast(pa.large_string()) for sheet in self._sheets]
         return pa.concat_arrays(parts) if len(parts) > 1 else parts[0]

@@ -162,7 +162,7 @@ def read_numbers(files: list[list[Numbers]], decimal: str) -> list[list[Array]]:
     for columns in files:
         separator = columns[0].sheet.separator if columns else None
         # Next to decimal commas, or between semicolons, 1.234 may be a thousand and more.
-        doubt_dots = separator == ";" or (has_commas and separator is not None)
+        doubt_dots = separator == ";" or has_commas
         context = set() if decimal == "auto" else {decimal}
         if not context and (doubt_dots or not all(column.is_plain for column in columns)):
             if not (context := proved(columns)):

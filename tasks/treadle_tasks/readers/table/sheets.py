@@ -42,6 +42,17 @@ class Sheet:
             f"{problem}"
         )
 
+    def drop(self, key: str) -> None:
+        """Forget a column's cells."""
+        del self.columns[key]
+        _give_memory_back(self.rows)
+
+
+def _give_memory_back(rows: Array) -> None:
+    """Arrow keeps what it has freed for a while, and a long table's peak would count it twice."""
+    if len(rows) > _MANY_ROWS:
+        pa.default_memory_pool().release_unused()
+
 
 def find_header(grid: list[list[str]], wanted: Collection[str]) -> tuple[tuple[int, int], int]:
     """The score and index of the first widest row among those with the most wanted names."""
@@ -66,8 +77,7 @@ def make_sheet(
     columns = []
     for _ in header:  # so that a large file is not held twice
         columns.append(_tidy(raw.pop(0)))
-        if len(rows) > _MANY_ROWS:
-            pa.default_memory_pool().release_unused()
+        _give_memory_back(rows)
     is_filled = np.zeros(len(rows), bool)
     for cells in columns:
         is_filled |= cells.is_valid().to_numpy(zero_copy_only=False)
@@ -105,6 +115,8 @@ def _tidy(cells: Cells) -> Cells:
         cells = cells.combine_chunks()
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
+    if pa.types.is_decimal(cells.type) and cells.type.scale > 0:
+        cells = cells.cast(pa.string()).cast(pa.float64())  # rounded as the same text would be
     if pa.types.is_floating(cells.type):
         return pc.if_else(pc.is_nan(cells), None, cells)
     if pa.types.is_integer(cells.type):

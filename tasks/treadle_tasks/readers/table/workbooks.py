@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks: finding the sheet with the table, and its cells as text."""
+"""Excel and OpenDocument workbooks: finding the sheet with the table, and reading its cells."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ from treadle_tasks.readers.table.sheets import (
     make_sheet,
 )
 
-_DIGIT = re.compile(r"\d")
+_LIKE_THOUSANDS = re.compile(r"\.\d{3}$")
 
 
 def read(path: Path, wanted: Collection[str], name: str | None) -> Sheet:
@@ -50,13 +50,18 @@ def read(path: Path, wanted: Collection[str], name: str | None) -> Sheet:
 
 
 def _column(cells: Sequence[object]) -> Cells:
-    texts = list(map(_text, cells))
-    if any(isinstance(cell, str) and _DIGIT.search(cell) for cell in cells):
-        # Among numbers typed as text, a stored 1.234 must not pass for a thousand and more.
-        texts = [
-            f"{text}0" if isinstance(cell, float) and re.search(r"\.\d{3}$", text) else text
-            for cell, text in zip(cells, texts, strict=True)
-        ]
+    values = [None if cell == "" else cell for cell in cells]
+    if set(map(type, values)) <= {float, int, type(None)}:
+        numbers = pa.array(values, pa.float64())
+        try:
+            return numbers.cast(pa.int64())
+        except pa.ArrowInvalid:
+            return numbers
+    # Among numbers typed as text, a stored 1.234 must not pass for a thousand and more.
+    texts = [
+        f"{text}0" if isinstance(cell, float) and _LIKE_THOUSANDS.search(text) else text
+        for cell, text in zip(cells, map(_text, cells), strict=True)
+    ]
     return pa.array(texts, pa.string())
 
 
