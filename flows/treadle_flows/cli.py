@@ -7,6 +7,7 @@ from cyclopts import App
 from treadle.errors import TreadleError
 from treadle.version import __version__
 from treadle_flows import settings
+from treadle_tasks import garbage
 
 COMMANDS = {
     "init": "Create a project that runs as it is.",
@@ -24,15 +25,21 @@ COMMANDS = {
 }
 
 
-def main() -> None:
-    """Run the subcommand named on the command line."""
-    settings.keep_offline()
+def application() -> App:
+    """The command with all its subcommands."""
     app = App(name="treadle", help="PyTorch training that runs unattended.", version=__version__)
     for position, (name, summary) in enumerate(COMMANDS.items()):
         app.command(
             f"treadle_flows.commands.{name}:main", name=name, help=summary, sort_key=position
         )
+    return app
+
+
+def main() -> None:
+    """Run the subcommand named on the command line."""
+    settings.keep_offline()
+    garbage.collect_rarely()
     try:
-        app()
+        application()()
     except (TreadleError, OSError) as error:
         sys.exit(f"error: {error}")

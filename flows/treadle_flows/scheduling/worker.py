@@ -22,9 +22,9 @@ from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, Proc
 from treadle_flows import settings
 from treadle_flows.failures import describe
 from treadle_flows.patience import is_outage
-from treadle_flows.scheduling import devices, liveness, recovery
+from treadle_flows.scheduling import devices, liveness, recovery, run_process
 
-_POLL_SECONDS = 2
+_POLL_SECONDS = 1
 _STOP_SECONDS = 40
 
 
@@ -38,7 +38,7 @@ class JobConfiguration(ProcessJobConfiguration):
     ) -> None:
         self._is_ours = deployment is not None and recovery.is_ours(deployment)
         if self._is_ours and self.command is None and not deployment.pull_steps:
-            self.command = shlex.join([sys.executable, "-P", "-m", "prefect.engine"])
+            self.command = shlex.join([sys.executable, "-P", "-m", run_process.__name__])
         super().prepare_for_flow_run(flow_run, deployment, *arguments, **options)
 
 

@@ -13,6 +13,7 @@ import psutil
 
 from treadle.errors import TreadleError
 from treadle.storage import StorageUnavailableError
+from treadle_tasks import garbage
 
 # Prefect kills a cancelled run after 30 s, and the saved state has yet to be mirrored.
 _SAVE_SECONDS = 20
@@ -20,6 +21,7 @@ _SAVE_SECONDS = 20
 
 def main(marker: str) -> None:
     """Serve the parent. Stages inherit the output pipe, but not the requests."""
+    garbage.collect_rarely()
     pipe = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()

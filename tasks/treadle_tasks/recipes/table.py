@@ -14,6 +14,7 @@ from treadle_tasks.errors import DataError
 from treadle_tasks.recipes.ensemble import Encoder, EnsembleRecipe
 
 _SOFT_LIMIT = 6.0
+_FEATURES_AT_ONCE = 1 << 22  # a wide table has tens of thousands in each row
 
 
 class TableEncoder(Encoder):
@@ -118,7 +119,7 @@ class TableRecipe(EnsembleRecipe):
         return (torch.zeros(2, len(self.card.preprocessing["columns"]), dtype=torch.float64),)
 
     def evaluation_batch_size(self, prepared: Prepared) -> int:
-        return 2048
+        return max(32, min(2048, _FEATURES_AT_ONCE // self.encoder.width))
 
     @cached_property
     def _positions(self) -> dict[Path, list[int]]:
