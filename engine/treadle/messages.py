@@ -30,3 +30,11 @@ def table(header: list[str], rows: list[list[str]], *, text_columns: int = 1) ->
         for row in [header, ["-" * width for width in widths], *rows]
     ]
     return "\n".join(lines)
+
+
+def results_table(fn: str, results: list[dict[str, float]]) -> str:
+    columns = [{key.partition("/dataloader_idx_")[0]: v for key, v in r.items()} for r in results]
+    names = sorted({name for column in columns for name in column})
+    rows = [[name, *(f"{c[name]:.6g}" if name in c else "" for c in columns)] for name in names]
+    header = [f"{fn.capitalize()} metric", *(f"DataLoader {n}" for n in range(len(results)))]
+    return table(header, rows)

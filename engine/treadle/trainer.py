@@ -21,7 +21,7 @@ from treadle.loops.precision import precision_name
 from treadle.loops.progress import Progress, Status, TrainerState
 from treadle.loops.resuming import absolute
 from treadle.loops.run import Run
-from treadle.loops.saving import Saver, SaveRequest
+from treadle.loops.saving import SaveRequest, save_now
 from treadle.loops.session import Session
 from treadle.module import Module, modules_in
 from treadle.profilers import Profiler, profiler_for
@@ -143,10 +143,7 @@ class Trainer(Readings):
         run = self.current_run
         if self._last_fit is not None and self._last_fit.module is run.module:
             run = self._last_fit
-        saver = getattr(run, "saver", None) or Saver(run)
-        saver.requests.append(SaveRequest(absolute(filepath), weights_only=bool(weights_only)))
-        saver.flush()
-        saver.writer.wait()
+        save_now(run, SaveRequest(absolute(filepath), weights_only=bool(weights_only)))
         self.strategy.barrier()
 
     def _add_default(self, kind: Callable[..., Callback], name: str, on: Any, *args: Any) -> None:

@@ -19,11 +19,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.engine.models import (
+    Crash,
     Line,
     Regressor,
     Scored,
     Scripted,
     assert_same_weights,
+    crash_after,
     names_in,
     on,
     pairs,
@@ -289,6 +291,15 @@ def test_the_loop_goes_on_while_a_copy_is_written():
     with mock.patch("torch.save", slow_save):
         trainer(callbacks=[release, callback]).fit(Line(), values([1, 1, 1]))
     assert torch.load(callback.best_model_path)["state_dict"]["w"] == -2
+
+
+def test_no_thread_outlives_a_fit_or_a_later_save():
+    before, fitted = set(threading.enumerate()), trainer(max_epochs=3)
+    fitted.fit(Line(), values([1]))
+    fitted.save_checkpoint("later.ckpt")
+    with pytest.raises(Crash):
+        trainer(max_epochs=3, callbacks=[crash_after(2)]).fit(Line(), values([1]))
+    assert set(threading.enumerate()) <= before
 
 
 def test_large_tensors_of_one_shape_keep_their_own_values():

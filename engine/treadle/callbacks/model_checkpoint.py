@@ -1,9 +1,7 @@
 """`ModelCheckpoint`: when to save, and which files to keep."""
 
-import math
 import os
 import posixpath
-import re
 from datetime import timedelta
 from functools import partial
 from itertools import count
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from treadle import storage
 from treadle.callbacks.base import Callback
+from treadle.callbacks.naming import filled_name
 from treadle.callbacks.ranking import Ranking, sign_of
 from treadle.checkpoint.latest import LAST
 from treadle.checkpoint.weights import weights_of
@@ -26,8 +25,6 @@ from treadle.metrics.series import as_tensor
 
 if TYPE_CHECKING:
     from treadle.loops.run import Run
-
-_FIELD = re.compile(r"\{([^{}:]+)(?::([^{}]*))?\}")
 
 
 class ModelCheckpoint(Callback):
@@ -259,7 +256,7 @@ class ModelCheckpoint(Callback):
 
     def _free_path(self, run: "Run", displaced: list[str]) -> str:
         """A path that overwrites no kept file and no other run's. Rank 0's choice holds."""
-        name = _filled(self.filename or "{epoch}-{step}", run, self.auto_insert_metric_name)
+        name = filled_name(self.filename or "{epoch}-{step}", run, self.auto_insert_metric_name)
         stem, path, exists = storage.join(self.dirpath or "", name), "", run.saver.writer.exists
         requested = {request.path for request in run.saver.requests}
         cut_off = run.start.cut_off if run.start else frozenset()
@@ -319,17 +316,3 @@ class ModelCheckpoint(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_wait_for_writer": None}
-
-
-def _filled(template: str, run: "Run", with_names: bool) -> str:
-    """A file name, with the logged values that its fields ask for. Every rank calls this."""
-    names = {match[1] for match in _FIELD.finditer(template)} & run.metrics.latest.keys()
-    values = run.metrics.merged({name: run.metrics.latest[name] for name in sorted(names)})
-    values.update(epoch=run.progress.last_epoch, step=run.progress.global_step)
-
-    def filled(field: re.Match[str]) -> str:
-        value, form = values.get(field[1], math.nan), field[2] or ""
-        text = format(int(value) if form.endswith("d") and value == value else value, form)
-        return f"{field[1]}={text}" if with_names else text
-
-    return _FIELD.sub(filled, template)

@@ -1,15 +1,16 @@
 """Writing checkpoints behind the loop."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from treadle import storage
 from treadle.checkpoint import files
+from treadle.checkpoint.background import Background
 from treadle.checkpoint.shards import Shards, shard_file, shard_folder
 from treadle.checkpoint.snapshot import Snapshots
 from treadle.errors import CheckpointError
@@ -23,17 +24,16 @@ class Writer:
 
     def __init__(self, strategy: "Strategy") -> None:
         self._strategy = strategy
+        self._writes = strategy.is_global_zero or strategy.sharded
         self._snapshots = Snapshots()
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._background = Background()
         self._undo: Callable[[], None] | None = None
         self._changing: Sequence[str] = ()
 
     def prepare_for(self, tensors: list[Tensor]) -> None:
         """Touch the first save's memory behind the loop, which would otherwise wait for that."""
-        if self._thread is None and (self._strategy.is_global_zero or self._strategy.sharded):
-            self._thread = threading.Thread(target=self._snapshots.reserve, args=(tensors,))
-            self._thread.start()
+        if self._writes and not self._background.has_started:
+            self._background.start(partial(self._snapshots.reserve, tensors))
 
     def submit(
         self,
@@ -46,30 +46,26 @@ class Writer:
     ) -> None:
         """Copy `state` now; write it to each of `paths` later. Every rank calls this."""
         self.wait()
-        if not self._strategy.is_global_zero and not self._strategy.sharded:
+        if not self._writes:
             return
         flat, shards = self._snapshots.take(state)
         token = self._strategy.broadcast(os.urandom(6).hex()) if shards.paths else ""
 
         def work() -> None:
-            try:
-                for path in paths:
-                    if shards.paths:
-                        self._write_shards(flat, shards, path, token)
-                    if self._strategy.is_global_zero:
-                        files.write(flat, path)
-                        self._undo = None
-                        _remove_other_shards(path, token)
-                        if on_written is not None:
-                            on_written(path)
-                for path in then_remove if self._strategy.is_global_zero else ():
-                    files.remove(path)
-            except BaseException as error:
-                self._error = error
+            for path in paths:
+                if shards.paths:
+                    self._write_shards(flat, shards, path, token)
+                if self._strategy.is_global_zero:
+                    files.write(flat, path)
+                    self._undo = None
+                    _remove_other_shards(path, token)
+                    if on_written is not None:
+                        on_written(path)
+            for path in then_remove if self._strategy.is_global_zero else ():
+                files.remove(path)
 
         self._undo, self._changing = on_failure, [*paths, *then_remove]
-        self._thread = threading.Thread(target=work, name="treadle-checkpoint")
-        self._thread.start()
+        self._background.start(work)
 
     def exists(self, path: str) -> bool:
         """Whether a file is at `path` once the last save is in place."""
@@ -79,21 +75,23 @@ class Writer:
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
-        if self._error is not None:
+        if self._background.error is not None:
             self.wait()
 
     def wait(self) -> None:
         """Wait until the last save is in place, or raise its error."""
-        if self._thread is threading.current_thread():
+        if self._background.is_calling:
             return
-        if self._thread is not None:
-            self._thread.join()
-        error, undo = self._error, self._undo
-        self._thread = self._error = self._undo = None
+        self._background.wait()
+        error, undo = self._background.error, self._undo
+        self._background.error = self._undo = None
         if error is not None:
             if undo is not None:
                 undo()
             raise error
+
+    def close(self) -> None:
+        self._background.close()
 
     def _write_shards(self, flat: dict[str, Any], shards: Shards, path: str, token: str) -> None:
         """The main file names the shards, so it may be written only once all are in place."""

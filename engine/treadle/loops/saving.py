@@ -1,6 +1,7 @@
 """Saving during a run. Callbacks that save at the same point share one copy of the state."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,6 +92,17 @@ class Saver:
             on_written=announce,
             on_failure=lambda: _undo(requests),
         )
+
+
+def save_now(run: Run, request: SaveRequest) -> None:
+    """Write one file and wait for it, during the run or after it."""
+    with ExitStack() as undo:
+        if (saver := getattr(run, "saver", None)) is None:
+            saver = Saver(run)
+            undo.callback(saver.writer.close)
+        saver.requests.append(request)
+        saver.flush()
+        saver.writer.wait()
 
 
 def _undo(requests: list[SaveRequest]) -> None:

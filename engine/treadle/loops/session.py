@@ -72,7 +72,7 @@ class Session:
             evaluation = self._evaluation(keep_predictions=False)
             results = evaluation.results() if evaluation.has_batches else []
             if verbose and any(results):
-                self.run.module.print(_results_table(self.fn, results))
+                self.run.module.print(messages.results_table(self.fn, results))
             return results
 
     def predict(self, ckpt_path: str | None, *, keep: bool) -> list[Any] | None:
@@ -110,6 +110,7 @@ class Session:
             undo.enter_context(global_settings(run.settings, run.precision, device))
             run.hooks = HookTable(trainer, module, trainer.callbacks, run.profiler.timed)
             run.saver = Saver(run)
+            undo.callback(run.saver.writer.close)
             try:
                 self._prepare_data()
                 start = self._find_start(ckpt_path, own_last_fit)
@@ -261,11 +262,3 @@ class Session:
     def _finalize_loggers(self, status: str) -> None:
         for logger in self.trainer.loggers if self.trainer.is_global_zero else ():
             logger.finalize(status)
-
-
-def _results_table(fn: str, results: list[dict[str, float]]) -> str:
-    columns = [{key.partition("/dataloader_idx_")[0]: v for key, v in r.items()} for r in results]
-    names = sorted({name for column in columns for name in column})
-    rows = [[name, *(f"{c[name]:.6g}" if name in c else "" for c in columns)] for name in names]
-    header = [f"{fn.capitalize()} metric", *(f"DataLoader {n}" for n in range(len(results)))]
-    return messages.table(header, rows)
