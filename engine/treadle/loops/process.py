@@ -5,7 +5,9 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -15,6 +17,7 @@ from treadle.settings import Settings
 @contextmanager
 def global_settings(settings: Settings, precision: str, device: torch.device) -> Iterator[None]:
     cudnn = torch.backends.cudnn
+    _teach_malloc_large_blocks()
     with ExitStack() as undo:
         if device.type == "cuda":  # So that a bare `.cuda()` in a step means this rank's GPU.
             undo.enter_context(torch.cuda.device(device))
@@ -36,6 +39,16 @@ def global_settings(settings: Settings, precision: str, device: torch.device) ->
             undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
             cudnn.benchmark = bool(settings.benchmark)
         yield
+
+
+@cache
+def _teach_malloc_large_blocks() -> None:
+    """glibc keeps freed memory in proportion to the largest block that it has seen, up to 32 MB.
+
+    Until then it hands each step's activations back to the kernel, which costs a small CNN a third.
+    The block is never touched. This changes no setting, and does nothing where the user has one.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
 
 
 @contextmanager

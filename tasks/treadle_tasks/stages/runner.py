@@ -1,12 +1,10 @@
 """Run one stage, and publish its outputs only if it finished on inputs that stood still."""
 
 import contextlib
-import ctypes
 import fcntl
 import gc
 import importlib
 import os
-import platform
 import shutil
 import sys
 from collections.abc import Iterator
@@ -58,7 +56,6 @@ def run_as_process(stage: str) -> None:
     # Collecting among the long-lived objects of torch's import costs a fifth of a short stage.
     gc.set_threshold(200_000)
     if stage not in ("prepare_data", "setup"):
-        _keep_freed_memory()
         # OpenMP's long default spin makes a fit ten times slower when it has to share its cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
@@ -83,14 +80,6 @@ def run(stage: str) -> None:
         _check_unchanged(job, before)
         _publish(job.staging)
         job.unfinished.close()
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each step's activations back to the kernel, which costs a small CNN a quarter."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, name, size in ((-1, "TRIM", 1 << 30), (-3, "MMAP", 1 << 25)):
-            ctypes.CDLL(None).mallopt(option, size)
-            os.environ.setdefault(f"MALLOC_{name}_THRESHOLD_", str(size))  # for other ranks
 
 
 def _inputs(stage: str, settings: Params) -> list[Path]:
