@@ -68,13 +68,24 @@ def reseeder(device: torch.device, *, host: bool = True) -> Callable[[int, int],
     return reseed_both
 
 
+def bookmark_generators() -> Callable[[], None]:
+    """What puts the host's global generators back to where they are now."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def go_back() -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+    return go_back
+
+
 @contextmanager
 def generators_preserved(device: torch.device) -> Iterator[None]:
     """Leave the global generators as they were found."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    go_back = bookmark_generators()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        go_back()

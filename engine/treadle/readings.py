@@ -45,7 +45,11 @@ class Readings(Settings):
 
     @property
     def is_last_batch(self) -> bool:
-        return self._last_fit is not None and self._last_fit.is_last_batch
+        """A stream is read ahead only when this asks, and only in one process."""
+        if (run := self._last_fit) is None:
+            return False
+        sources = [] if run.strategy.connected else run.loaders["train"].sources
+        return run.is_last_batch or any(source.has_run_out() for source in sources)
 
     @property
     def training(self) -> bool:

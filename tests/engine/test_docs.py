@@ -3,12 +3,13 @@ import inspect
 import re
 
 from tests.engine.models import ROOT
+from tests.support.manual import blocks
 from treadle import Callback, Trainer
 from treadle.settings import Settings
 
 
 def test_the_guides_example_runs_and_then_resumes(capsys):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/engine.md").read_text(), re.S)[1]
+    _, example = blocks("docs/engine.md", "python")[0]
     for _ in range(2):
         exec(example, {"__name__": "example"})
     printed = capsys.readouterr().out

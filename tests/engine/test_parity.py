@@ -94,6 +94,7 @@ class Doubling(data.TensorDataset):
 def loaders():
     base = data.TensorDataset(torch.arange(22.0).view(11, 2), torch.arange(11))
     nested = data.Subset(data.Subset(base, [9, 2, -1, 4, 4, 0]), range(5, 0, -1))
+    named = data.StackDataset(y=base.tensors[1], x=base.tensors[0])
     seeded = torch.Generator().manual_seed(3)
     weighted = data.WeightedRandomSampler(range(1, 12), 20, generator=seeded.clone_state())
     return [
@@ -104,6 +105,9 @@ def loaders():
         (True, data.DataLoader(base, batch_sampler=[[1, 2, 3], [7]])),
         (True, data.DataLoader(base, 3, shuffle=True, generator=seeded)),
         (True, data.DataLoader(base, 3, sampler=weighted)),
+        (True, data.DataLoader(data.StackDataset(*base.tensors), 4)),
+        (True, data.DataLoader(data.Subset(named, [3, -1, 0]), 2)),
+        (False, data.DataLoader(data.StackDataset(base, range(11)), 4)),
         (False, data.DataLoader(Doubling(*base.tensors), 4)),
         (False, data.DataLoader(base, 4, collate_fn=lambda items: items[-1])),
         (False, data.DataLoader(base, None)),

@@ -261,6 +261,27 @@ def test_every_kind_of_loader_goes_on_where_it_was(make):
         assert seen(max_steps=steps) + seen("last") == whole
 
 
+@pytest.mark.parametrize("kind", [Shuffling, Counting])
+def test_asking_for_a_streams_last_batch_changes_no_draw_and_no_resume(kind):
+    def steps(asks, ckpt_path=None, **arguments):
+        torch.manual_seed(0)
+        model, noted = Line(), []
+
+        def note(trainer):
+            last = asks and trainer.is_last_batch
+            noted.append((last, torch.rand(()).item(), random.random()))
+
+        fit = trainer(max_epochs=2, callbacks=[on(on_train_batch_start=note)], **arguments).fit
+        fit(model, DataLoader(kind(), 2), ckpt_path=ckpt_path)
+        return [(*one, batch) for one, batch in zip(noted, model.seen, strict=True)]
+
+    whole = steps(asks=True)
+    assert [step[0] for step in whole] == [False, False, False, False, True] * 2
+    assert [step[1:] for step in whole] == [step[1:] for step in steps(asks=False)]
+    for stop in range(1, 10):
+        assert steps(True, max_steps=stop) + steps(True, "last") == whole
+
+
 def test_a_stream_with_state_is_not_replayed():
     trainer(max_steps=3).fit(Line(), DataLoader(Counting(), 2))
     data = Counting()

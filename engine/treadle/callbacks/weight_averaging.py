@@ -59,10 +59,11 @@ class WeightAveraging(Callback):
             self._update(pl_module)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self.on_train_batch_end(
-            trainer, pl_module
-        )  # A stream's last update follows its last batch.
-        if trainer.is_last_batch and self.should_update(epoch_idx=trainer.current_epoch):
+        # A stream's last update follows its last batch.
+        self.on_train_batch_end(trainer, pl_module)
+        if trainer.current_run.is_last_batch and self.should_update(
+            epoch_idx=trainer.current_epoch
+        ):
             self._update(pl_module)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:

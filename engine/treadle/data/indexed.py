@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
 from treadle.data.order import SampleOrder
 from treadle.data.source import BatchSource, Pass, Shard
@@ -14,6 +14,7 @@ from treadle.randomness import reseed
 
 # The share of a GPU's memory that one data set may take to stay on it.
 _RESIDENT_SHARE = 0.1
+_OF_TENSORS = (Tensor, TensorDataset, StackDataset)
 
 
 class _OrderedSource(BatchSource):
@@ -34,7 +35,7 @@ class _OrderedSource(BatchSource):
 
 
 class TensorSource(_OrderedSource):
-    """Cuts each batch from a `TensorDataset`'s tensors with one indexing operation."""
+    """Cuts each batch from a data set's tensors with one indexing operation apiece."""
 
     def __init__(self, loader: DataLoader[Any], order: SampleOrder) -> None:
         super().__init__(loader, order)
@@ -48,7 +49,7 @@ class TensorSource(_OrderedSource):
         dataset: Any = loader.dataset
         while type(dataset) is Subset:
             dataset = dataset.dataset
-        if loader.batch_sampler is None or type(dataset) not in (TensorDataset, Tensor):
+        if loader.batch_sampler is None or type(dataset) not in _OF_TENSORS:
             return False
         return all(
             type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
@@ -64,6 +65,8 @@ class TensorSource(_OrderedSource):
         tensors = self._placed(_tensors(dataset), plan.device)
         order = self._order.open(plan, as_tensors=True)
         batches = _cut(tensors, order, rows, length)
+        if type(dataset) is StackDataset and isinstance(dataset.datasets, dict):
+            return (dict(zip(dataset.datasets, batch, strict=True)) for batch in batches)
         return (batch[0] for batch in batches) if type(dataset) is Tensor else batches
 
     def close(self) -> None:
@@ -84,7 +87,10 @@ class TensorSource(_OrderedSource):
 
 
 def _tensors(dataset: Any) -> list[Tensor]:
-    return [dataset] if type(dataset) is Tensor else list(dataset.tensors)
+    if type(dataset) is Tensor:
+        return [dataset]
+    parts: Any = dataset.tensors if type(dataset) is TensorDataset else dataset.datasets
+    return list(parts.values() if isinstance(parts, dict) else parts)
 
 
 def _as_rows(indices: Any, length: int) -> Tensor:

@@ -51,6 +51,10 @@ class BatchSource(ABC):
     def open(self, plan: Pass) -> Iterator[Any]:
         """The batches of a pass, from `plan.start` on."""
 
+    def has_run_out(self) -> bool:
+        """Whether the open pass has given its last batch, for a source whose count cannot tell."""
+        return False
+
     def end_pass(self) -> None:  # noqa: B027
         """The pass is over, whether or not all of it was read."""
 

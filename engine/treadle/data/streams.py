@@ -1,9 +1,10 @@
 """Sources for loaders that have no indices: ready batches, streams, and several loaders as one."""
 
+import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 from treadle.containers import map_leaves
 from treadle.data.source import BatchSource, Pass, Shard
 from treadle.errors import ConfigurationError
-from treadle.randomness import derive, reseed
+from treadle.randomness import bookmark_generators, derive, reseed
 
 _END = object()
 
@@ -30,6 +31,13 @@ class ReadyBatches(BatchSource):
 
     def _share(self, shard: Shard) -> Sequence[Any]:
         return self._batches[shard.rank :: shard.world_size] if self._shared else self._batches
+
+
+class _ReadAhead(NamedTuple):
+    batch: Any
+    state_before: dict[str, Any]
+    restore_generators: Callable[[], None]
+    """To where reading the batch left them, which is where its step starts."""
 
 
 class Stream(BatchSource):
@@ -53,6 +61,8 @@ class Stream(BatchSource):
         self._passes: list[list[int]] = []
         self._passes_to_replay: list[list[int]] = []
         self._ended = True
+        self._rest: Iterator[Any] | None = None
+        self._ahead: _ReadAhead | None = None
 
     def count(self, shard: Shard) -> int | None:
         try:
@@ -66,16 +76,25 @@ class Stream(BatchSource):
                 _skip(self._read(seed, 0), taken)
             self._passes_to_replay = []
         self._ended = False
-        if self._holder is not None:
-            return self._read(plan.item_seed, plan.start)
-        batches = self._read(plan.item_seed, 0)
-        _skip(batches, plan.start)
-        return batches
+        first = 0 if self._holder is None else plan.start
+        self._rest, self._ahead = self._read(plan.item_seed, first), None
+        _skip(self._rest, plan.start - first)
+        return self._hand_out(self._rest)
+
+    def has_run_out(self) -> bool:
+        """Reads one batch ahead, which changes neither the random draws nor the saved state."""
+        if self._rest is not None and self._ahead is None:
+            state, go_back = copy.deepcopy(self.state_dict()), bookmark_generators()
+            self._ahead = _ReadAhead(next(self._rest, _END), state, bookmark_generators())
+            go_back()
+        return self._ahead is not None and self._ahead.batch is _END
 
     def end_pass(self) -> None:
-        self._ended = True
+        self._ended, self._rest, self._ahead = True, None, None
 
     def state_dict(self) -> dict[str, Any]:
+        if self._ahead is not None:
+            return self._ahead.state_before
         if self._holder is not None:
             return {"own": self._holder.state_dict()}
         passes = self._passes if self._ended else self._passes[:-1]
@@ -88,8 +107,19 @@ class Stream(BatchSource):
             self._passes_to_replay = state.get("passes", [])
 
     def close(self) -> None:
+        self._rest = self._ahead = None
         if isinstance(self._iterable, DataLoader):
             self._iterable._iterator = None
+
+    def _hand_out(self, rest: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            ahead, self._ahead = self._ahead, None
+            if ahead is not None:
+                ahead.restore_generators()
+            if (batch := next(rest, _END) if ahead is None else ahead.batch) is _END:
+                self._rest = None
+                return
+            yield batch
 
     def _read(self, seed: int, first: int) -> Iterator[Any]:
         reseed(seed, -1)

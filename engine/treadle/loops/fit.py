@@ -143,16 +143,21 @@ class FitLoop:
 
         if not progress.batch:
             raise ConfigurationError("The training loader gave no batches. Check its data set.")
-        if progress.batch != limit:  # A stream has ended, maybe inside a window.
-            run.is_last_batch = True
-            if progress.batch % accumulate:
-                self._update(progress.batch - 1)
-                run.close_step()
-                self.hooks.close("on_train_batch_end", one.output, one.batch, progress.batch - 1, 0)
-                run.saver.flush()
-            if validates_at_end:
-                self._validate()
+        if progress.batch != limit:
+            self._end_stream(validate=validates_at_end)
         return True
+
+    def _end_stream(self, *, validate: bool) -> None:
+        """The data has ended unannounced, maybe inside a window."""
+        run, one, done = self.run, self._batch, self.progress.batch
+        run.is_last_batch = True
+        if done % self.settings.accumulate_grad_batches:
+            self._update(done - 1)
+            run.close_step()
+            self.hooks.close("on_train_batch_end", one.output, one.batch, done - 1, 0)
+            run.saver.flush()
+        if validate:
+            self._validate()
 
     def _update(self, index: int) -> None:
         run = self.run
