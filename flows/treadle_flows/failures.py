@@ -1,21 +1,25 @@
 """What a failed run tells the people who read its state or are notified of it."""
 
 import errno
+import os
 import re
 import socket
 
 from treadle.errors import TreadleError
 
+_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT)]
+
 
 def describe(error: Exception) -> str:
     """The cause, and for a full disk, which the system reports without a place, the remedy."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    is_for_users = isinstance(error, TreadleError | OSError)
+    text = without_passwords(str(error) if is_for_users else repr(error))
+    if any(words in text for words in _NO_ROOM):  # From DVC, git or a stage, only the text arrives.
         return (
-            f"{error}. A disk of {socket.gethostname()}, or the remote's, is full. "
+            f"{text.rstrip('.')}. A disk of {socket.gethostname()}, or the remote's, is full. "
             "Make room, for example with `dvc gc --all-experiments`."
         )
-    is_for_users = isinstance(error, TreadleError | OSError)
-    return without_passwords(str(error) if is_for_users else repr(error))
+    return text
 
 
 def without_passwords(text: str) -> str:

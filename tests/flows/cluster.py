@@ -48,6 +48,9 @@ def bare_environment(home):
 
 
 class Project:
+    entry = ()
+    """What commands start with, to run where the project is."""
+
     def __init__(self, root, environment):
         self.root, self.name, self.environment = root, root.name, environment
         self.control = Path(environment["TOY_CONTROL"])
@@ -83,7 +86,7 @@ class Project:
         if "apply" in arguments or "commit" in arguments:
             variables |= IDENTITY
         done = subprocess.run(
-            [executable, *map(str, arguments)],
+            [*self.entry, executable, *map(str, arguments)],
             cwd=self.root,
             env=self.environment | variables,
             stdout=subprocess.PIPE,
@@ -174,7 +177,7 @@ class Api:
             return now["state_type"] in ENDED and now
 
         ended = wait_for(has_ended, "the run to end", 400, 0.5)
-        assert ended["state_type"] == expected, f"{ended['state']}\n{self.logs(run)}"
+        assert ended["state_type"] in expected, f"{ended['state']}\n{self.logs(run)}"
         return ended
 
     def set_state(self, run, kind, **state):
@@ -238,13 +241,13 @@ class Cluster(Api):
     def kill_server(self):
         kill_tree(self._server)
 
-    def staff(self, *names):
+    def staff(self, *names, entry=()):
         """Have just these workers, each in a folder of its own. `gpu-2` serves the pool gpu."""
         for name in set(self.workers) - set(names):
             self.kill_worker(name)
         for name in set(names) - set(self.workers):
             command = ["treadle", "worker", "--pool", name.partition("-")[0]]
-            self.workers[name] = self._spawn(name, command)
+            self.workers[name] = self._spawn(name, command, entry)
 
     def kill_worker(self, name):
         kill_tree(self.workers.pop(name))
@@ -256,11 +259,11 @@ class Cluster(Api):
         self.staff()
         self.kill_server()
 
-    def _spawn(self, name, command):
+    def _spawn(self, name, command, entry=()):
         (self.folder / name).mkdir(exist_ok=True)
         with (self.folder / f"{name}.log").open("a") as log:
             return subprocess.Popen(
-                [BIN / command[0], *command[1:]],
+                [*entry, BIN / command[0], *command[1:]],
                 cwd=self.folder / name,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,

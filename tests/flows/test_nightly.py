@@ -1,6 +1,7 @@
 """Nights against a real server, worker and S3 server, with the source on S3 as well."""
 
 import datetime
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 
 from tests.flows.cluster import Inbox, Project
+from tests.support.disk import small_disk
 from tests.support.processes import wait_for
 from treadle import storage
 from treadle_flows.promotion.housekeeping import open_registry
@@ -186,6 +188,46 @@ def test_a_warm_start_is_a_recorded_input_and_does_not_retrain_by_itself(cluster
     assert json.loads(warm.command("dvc", "status", "--json").stdout) == {}
     output = warm.treadle("predict", source, "--output", tmp_path / "out.csv", "--model", 1).stdout
     assert "version 1" in output and len(pd.read_csv(tmp_path / "out.csv")) == 500
+
+
+@pytest.mark.soak
+def test_a_disk_that_fills_at_any_point_of_a_night_loses_nothing(cluster, tmp_path):
+    source = str(tmp_path / "source")
+    full = new_project(cluster, "full", source, max_drop=0.2)
+    full.command("git", "commit", "-qam", "Set up")
+    full.treadle("deploy")
+    cluster.post(f"/deployments/{cluster.deployment('nightly', full)['id']}/pause_deployment")
+    with small_disk(full.root) as disk:
+        full.entry = disk.entry
+        cluster.staff("cpu-full", entry=disk.entry)
+        cluster.finish(cluster.start("nightly", full))
+        upload(source, "tuesday", day(2))
+
+        def night(kilobytes):
+            disk.leave_free(kilobytes << 10)
+            run = cluster.finish(cluster.start("nightly", full), ("FAILED", "COMPLETED"))
+            if run["state_type"] == "FAILED":
+                assert re.search("No space left on device.*dvc gc", run["state"]["message"], re.S)
+                assert statuses(full)[0] == "champion"
+            return run
+
+        assert {night(kilobytes)["state_name"] for kilobytes in (0, 60, 1000)} == {"Failed"}
+        # Training needs the most room. With its result cached, the later steps run out in turn.
+        disk.make_room()
+        cluster.finish(cluster.start("train", full))
+        nights = (night(round(80 * 1.7**step)) for step in range(10))
+        run = next(one for one in nights if one["state_name"] != "Failed")
+        assert run["state_name"] == "Promoted"
+        cluster.staff()
+
+        # Nothing half written was taken for whole: the cache gives what training anew gives.
+        disk.make_room()
+        full.treadle("predict", source, "--output", tmp_path / "out.csv", "--model", 1)
+        full.command("git", "fsck", "--strict")
+        for path in disk.from_outside.glob(".dvc/cache/files/md5/*/*"):
+            assert hashlib.md5(path.read_bytes()).hexdigest() == path.parent.name + path.stem
+        full.command("dvc", "repro", "--force")
+        assert sha256(disk.from_outside / layout.MODEL) == full.version_of(run)["model_sha256"]
 
 
 @pytest.mark.soak
