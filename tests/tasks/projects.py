@@ -12,8 +12,6 @@ import torch
 from treadle_tasks import layout, params, project
 from treadle_tasks.stages import runner
 
-CHECKOUT = Path(__file__).parents[2]
-
 
 def environment(**extra):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

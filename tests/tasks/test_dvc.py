@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 from ruamel.yaml import YAML
 
-from tests.tasks.projects import CHECKOUT, change, command, create, figures, run_stages
+from tests.support.manual import CHECKOUT
+from tests.tasks.projects import change, command, create, figures, run_stages
 from treadle import storage
 from treadle_tasks import layout, params, project
 from treadle_tasks.data import Prepared

@@ -1,6 +1,5 @@
 """The commands and programs in the guides, as they are written there."""
 
-import re
 import shlex
 import shutil
 import site
@@ -10,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.tasks.projects import CHECKOUT, command, figures
+from tests.support.manual import CHECKOUT, blocks
+from tests.tasks.projects import command, figures
 
 RECIPES = ["recipes/images.md", "recipes/table.md", "recipes/graphs.md", "recipes/own-model.md"]
 
@@ -18,8 +18,7 @@ RECIPES = ["recipes/images.md", "recipes/table.md", "recipes/graphs.md", "recipe
 def follow(guide, folder, programs=None, replacements=None):
     """Run a guide's blocks in `folder`, and return the project that they made."""
     folder.mkdir()
-    text = (CHECKOUT / "docs" / guide).read_text()
-    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
+    for language, block in blocks(f"docs/{guide}", "sh", "python"):
         if language == "python":
             command(folder, "python", "-c", block)
             continue

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.tasks.projects import CHECKOUT
+from tests.support.manual import CHECKOUT
 from treadle.errors import TreadleError
 from treadle_tasks.params import Data
 from treadle_tasks.readers import images

@@ -1,7 +1,8 @@
 import pytest
 from ruamel.yaml import YAML
 
-from tests.tasks.projects import CHECKOUT, change, command, create, run_stages
+from tests.support.manual import CHECKOUT
+from tests.tasks.projects import change, command, create, run_stages
 from treadle import storage
 from treadle.errors import TreadleError
 from treadle_tasks import dependencies, params, project
