@@ -2,25 +2,20 @@
 
 import json
 import math
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 from rich.console import Console
 from rich.table import Table
 
-from treadle import storage
 from treadle.errors import ConfigurationError
-from treadle_flows.promotion import registry
+from treadle_flows.promotion import registry, retrieval
 from treadle_flows.promotion.housekeeping import open_registry
 from treadle_flows.promotion.metric import Metric
 from treadle_flows.promotion.registry import Registry, Version
-from treadle_flows.runs import snapshot
 from treadle_flows.runs.checkout import Checkout
 from treadle_tasks import layout
-from treadle_tasks.orchestration.driver import Dvc
 from treadle_tasks.params import Promotion
 
 _BAR_WIDTH = 12
@@ -46,7 +41,12 @@ def main(
     checkout = Checkout()
     models = open_registry(checkout)
     if fetch is not None:
-        _fetch(checkout, models, models.version(fetch))
+        name = retrieval.as_experiment(checkout, models, models.version(fetch))
+        print(
+            f"Version {fetch} is now the DVC experiment {name}. Next:\n\n"
+            f"  dvc exp apply {name}    # its code, parameters, data and outputs\n"
+            "  dvc repro --force --single-item fit    # train it again"
+        )
     elif report is not None:
         path = checkout.root / layout.WORK / f"report-{report}.html"
         models.fetch(models.version(report), registry.REPORT, path)
@@ -108,29 +108,3 @@ def _table(records: list[dict[str, Any]]) -> Table:
             style="bold" if record["champion"] else None,
         )
     return table
-
-
-def _fetch(checkout: Checkout, models: Registry, version: Version) -> None:
-    base = (
-        version.commit
-        if version.commit and checkout.has_commit(version.commit)
-        else checkout.head()
-    )
-    if base is None:
-        raise ConfigurationError("An experiment needs a commit to rest on. Make one first.")
-    name = f"version-{version.version}"
-    models.fetch_model(version, checkout.root / layout.WORK / "models")
-    with tempfile.TemporaryDirectory() as scratch:
-        snapshot.restore(models.store, version.file(registry.SNAPSHOT), Path(scratch))
-        files = [entry.name for entry in storage.walk(scratch)]
-        commit = checkout.keep_experiment(name, base, Path(scratch), files)
-    with Dvc(checkout.root, print) as dvc:
-        dvc.call("fetch", commit=commit, remote=models.store.remote)
-    if version.started_from is not None:
-        start = models.fetch_model(models.version(version.started_from), layout.WORK / "models")
-        storage.copy(start, version.parameters["model"]["init_from"])
-    print(
-        f"Version {version.version} is now the DVC experiment {name}. Next:\n\n"
-        f"  dvc exp apply {name}    # its code, parameters, data and outputs\n"
-        "  dvc repro --force --single-item fit    # train it again"
-    )

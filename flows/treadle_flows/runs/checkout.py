@@ -1,19 +1,17 @@
 """The user's project folder. Runs read it, and add to it only experiments and DVC's cache."""
 
-import os
-import subprocess
 import tempfile
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from treadle import storage
-from treadle.errors import TreadleError
 from treadle_flows import deployments
 from treadle_flows.runs.credentials import Credentials
 from treadle_flows.runs.remote import default_remote, dvc_config
 from treadle_flows.runs.store import FORMAT, Store
 from treadle_tasks import layout
+from treadle_tasks.git import git
 
 _SET_UP = (".dvc/config", deployments.FILE)
 _LINK_AND_SUBMODULE_MODES = ("120000", "160000")
@@ -26,6 +24,7 @@ class Checkout:
         self.root = root.resolve()
         self.deployments = deployments.read(self.root)
         self.name = self.deployments.project
+        self._git = partial(git, self.root)
 
     @cached_property
     def cache(self) -> Path:
@@ -106,15 +105,3 @@ class Checkout:
         commit = self._git("commit-tree", tree, "-p", base, "-m", message, **identity).strip()
         self._git("update-ref", f"refs/exps/{base[:2]}/{base[2:]}/{name}", commit)
         return commit
-
-    def _git(self, *arguments: str, stdin: str = "", **variables: str) -> str:
-        done = subprocess.run(
-            ["git", "--literal-pathspecs", *arguments],
-            cwd=self.root,
-            env={**os.environ, **variables},
-            input=os.fsencode(stdin),
-            capture_output=True,
-        )
-        if done.returncode:
-            raise TreadleError(f"git failed in {self.root}: {os.fsdecode(done.stderr).strip()}")
-        return os.fsdecode(done.stdout)

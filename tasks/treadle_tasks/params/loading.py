@@ -1,6 +1,5 @@
 """Reading params.yaml, applying overrides, and explaining what is wrong."""
 
-import io
 from collections.abc import Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,8 @@ import pydantic
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from treadle import storage
 from treadle.errors import ConfigurationError
+from treadle_tasks import yaml_editing
 from treadle_tasks.errors import suggest
 from treadle_tasks.layout import PARAMS
 from treadle_tasks.params.schema import Params
@@ -25,17 +24,9 @@ def write_overrides(root: Path, overrides: Mapping[str, Any]) -> Params:
     """Check dotted overrides, then write them into params.yaml, keeping its comments."""
     params = load(root, overrides)
     if overrides:
-        yaml = YAML()
-        yaml.preserve_quotes = True
-        yaml.width = 4096
-        yaml.representer.add_representer(
-            type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
-        )
-        document = _read(root / PARAMS, yaml)
+        document = _read(root / PARAMS, yaml_editing.editor())
         _apply(document, overrides)
-        text = io.BytesIO()
-        yaml.dump(document, text)
-        storage.write_bytes(root / PARAMS, text.getvalue())
+        yaml_editing.save(document, root / PARAMS)
     return params
 
 

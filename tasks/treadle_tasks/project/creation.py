@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from treadle.errors import ConfigurationError
 from treadle.version import __version__
 from treadle_tasks import layout, params
 from treadle_tasks.errors import StageError
+from treadle_tasks.git import git
 from treadle_tasks.params import RecipeName
 from treadle_tasks.project import files, samples
 from treadle_tasks.project.refreshing import refresh
@@ -65,7 +65,7 @@ def create(
         storage.write_bytes(root / layout.PIPELINE, pipeline.encode())
         written = [*contents, layout.PIPELINE]
         if is_new_repository:
-            _git(root, "init", "--quiet", "--initial-branch=main")
+            git(root, "init", "--quiet", "--initial-branch=main")
         if storage.is_remote(source):
             refresh(root)
             written.append(layout.SOURCE_PIN)
@@ -127,14 +127,7 @@ def _source(root: Path, data: str) -> str:
 def _commit(root: Path, paths: list[Path]) -> None:
     identity = []
     for key, fallback in (("user.name", "Treadle"), ("user.email", "treadle@localhost")):
-        if not _git(root, "config", "--default=", "--get", key).strip():
+        if not git(root, "config", "--default=", "--get", key).strip():
             identity += ["-c", f"{key}={fallback}"]
-    _git(root, "add", "--force", "--", *map(str, paths))
-    _git(root, *identity, "commit", "--quiet", "--message=Create the project")
-
-
-def _git(root: Path, *arguments: str) -> str:
-    done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True)
-    if done.returncode:
-        raise StageError(f"git failed in {root}: {done.stderr.strip()}")
-    return done.stdout
+    git(root, "add", "--force", "--", *map(str, paths))
+    git(root, *identity, "commit", "--quiet", "--message=Create the project")

@@ -1,14 +1,11 @@
 """Bring what DVC tracks in step with the parameters, the source and the installed version."""
 
 import contextlib
-import io
 from pathlib import Path
-
-from ruamel.yaml import YAML
 
 from treadle import storage
 from treadle.version import __version__
-from treadle_tasks import dependencies, layout, params
+from treadle_tasks import dependencies, layout, params, yaml_editing
 from treadle_tasks.dependencies import ADDED, pinned_source
 from treadle_tasks.errors import DataError
 from treadle_tasks.params import Params
@@ -74,11 +71,7 @@ def _drop_pin(root: Path) -> None:
 
 def _declare_dependencies(root: Path, settings: Params) -> list[str]:
     """Add what a stage now reads, and drop what it no longer can. Users' own entries stay."""
-    yaml = YAML()
-    yaml.preserve_quotes = True
-    yaml.width = 4096
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    document = dependencies.read_pipeline(root, yaml)
+    document = dependencies.read_pipeline(root, yaml_editing.editor())
     notes = []
     for stage in layout.STAGES:
         entry = document["stages"][stage]
@@ -95,7 +88,5 @@ def _declare_dependencies(root: Path, settings: Params) -> list[str]:
         if (ours := [path for path in named if path in added or path in new]) != added:
             entry.setdefault("meta", {})[ADDED] = ours
     if notes:
-        text = io.BytesIO()
-        yaml.dump(document, text)
-        storage.write_bytes(root / layout.PIPELINE, text.getvalue())
+        yaml_editing.save(document, root / layout.PIPELINE)
     return notes
