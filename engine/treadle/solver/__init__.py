@@ -1,6 +1,6 @@
 """Deep ensembles on tensors, labelled tensors and graphs, trained as one stacked model."""
 
-from treadle.solver.ensemble import DeepEnsembleSupervisedSolver, SupervisedSolver
+from treadle.solver.ensemble import DeepEnsembleSupervisedSolver
 from treadle.solver.feed_forward import FeedForward
 from treadle.solver.graphs import KNNGraph, RadiusGraph, nearest_neighbours
 from treadle.solver.labels import LabelTensor
@@ -11,6 +11,7 @@ from treadle.solver.problem import (
     SupervisedProblem,
 )
 from treadle.solver.recipes import ScalarWeighting, TorchOptimizer, TorchScheduler
+from treadle.solver.single import SupervisedSolver
 from treadle.solver.trainer import SolverTrainer
 
 __all__ = [

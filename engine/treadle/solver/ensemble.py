@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -14,20 +12,22 @@ from treadle.errors import CheckpointError, ConfigurationError
 from treadle.module import Module
 from treadle.solver.arguments import check_switches, is_whole
 from treadle.solver.batches import Parts, ProblemBatches
+from treadle.solver.fit_hooks import FitHooks
 from treadle.solver.labels import labelled
 from treadle.solver.learned import LearnedRows
 from treadle.solver.losses import EnsembleLoss, LossFunction
 from treadle.solver.members import compiled_wrappers, unwrapped_members
+from treadle.solver.objective import Objective
+from treadle.solver.optimizers import MemberOptimizers
 from treadle.solver.problem import AbstractProblem, InputTargetCondition
 from treadle.solver.recipes import ScalarWeighting, TorchOptimizer, TorchScheduler
 from treadle.solver.samples import Samples
 from treadle.solver.stacking.runner import InTurn
-from treadle.solver.training import Training, member_metric
+from treadle.solver.training import Training
 from treadle.solver.variables import Variables, conditions_of
 
 _CHECKPOINT_KEY = "solver"
 _CHECKPOINT_VERSION = 1
-_ABSENT = object()
 
 
 class DeepEnsembleSupervisedSolver(Module):
@@ -74,8 +74,10 @@ class DeepEnsembleSupervisedSolver(Module):
         self._modules["models"] = nn.ModuleList(unwrapped_members(models))
         self._wrappers: tuple[nn.ModuleList, ...] = ()
         self._loss = EnsembleLoss(nn.MSELoss() if loss is None else loss)
-        self._training = Training(self.num_ensemble, optimizers, schedulers, stack)
-        self._displaced: dict[str, Any] = {}
+        self._training = Training(
+            MemberOptimizers(self.num_ensemble, optimizers, schedulers), stack
+        )
+        self._fit_hooks = FitHooks()
         self._samples: dict[str, Samples] = {}
         self.resolve_problem()
 
@@ -104,11 +106,11 @@ class DeepEnsembleSupervisedSolver(Module):
     @property
     def optimizers(self) -> Any:
         """Each member's recipe. It can also be called, as on any module, to get the optimizers."""
-        return _CallableList(self._training.optimizers, super().optimizers)
+        return _CallableList(self._training.recipes.optimizers, super().optimizers)
 
     @property
     def schedulers(self) -> list[TorchScheduler | None]:
-        return self._training.schedulers
+        return self._training.recipes.schedulers
 
     # Data.
 
@@ -121,7 +123,7 @@ class DeepEnsembleSupervisedSolver(Module):
         if not current:
             self._variables = variables = Variables(self.problem)
             self._samples = {name: Samples(name, c, variables) for name, c in conditions.items()}
-            self._weights = self.weighting.resolve(conditions)
+            self._objective = Objective(self.weighting.resolve(conditions))
         return self._samples
 
     def batches(
@@ -191,9 +193,13 @@ class DeepEnsembleSupervisedSolver(Module):
         """Plain outputs with the members on axis 0."""
         if type(self).forward is DeepEnsembleSupervisedSolver.forward:
             return self._runner()(self._plain(x))
+        return self._through_forward(x).movedim(self.ensemble_dim, 0)
+
+    def _through_forward(self, x: Any) -> Tensor:
+        """What a subclass's `forward` gives for labelled `x`, as a plain tensor."""
         outputs = self.forward(self._variables.relabel(self._plain(x)))
         plain: Tensor = self._variables.plain_output(outputs, "the output")
-        return plain.movedim(self.ensemble_dim, 0)
+        return plain
 
     def _labelled(self, outputs: Tensor) -> Tensor:
         names = self._variables.outputs if self.use_lt else None
@@ -216,8 +222,8 @@ class DeepEnsembleSupervisedSolver(Module):
         return self._loss.align(outputs, target, input)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
-        if self._training.only_member is not None:
-            return self._loss_of_member(batch, self._training.only_member)
+        if (position := self._training.recipes.only_member) is not None:
+            return self._loss_of_member(batch, position)
         # The sum of the members' losses gives each the gradient that it would have alone.
         return self._measure(batch, "train") * self.num_ensemble
 
@@ -227,54 +233,24 @@ class DeepEnsembleSupervisedSolver(Module):
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         return self._measure(batch, "test")
 
-    def _conditions_in(self, batch: Any) -> Sequence[str | None]:
-        if isinstance(batch, Parts):
-            return batch.names
-        return list(self._weights) if len(self._weights) == 1 else [None]
-
-    def _weighted(self, names: Sequence[str | None], losses: Sequence[Tensor]) -> Tensor:
-        weights = [1.0 if name is None else self._weights[name] for name in names]
-        terms = [x if w == 1 else x * w for x, w in zip(losses, weights, strict=True)]
-        total: Tensor = functools.reduce(operator.add, terms)
-        return total
-
-    def _objective(self, batch: Any, losses: Sequence[Tensor]) -> Tensor:
-        if isinstance(batch, Parts) and batch.balance is not None:
-            losses = _times(losses, batch.balance)
-        return self._weighted(self._conditions_in(batch), losses)
-
     def _measure(self, batch: Any, stage: str) -> Tensor:
         """Log a batch's losses, and return the members' mean, weighted over its conditions."""
-        pairs, names = self.pairs(batch), self._conditions_in(batch)
-        by_member = self._training.needs_member_losses and stage != "test"
+        pairs = self.pairs(batch)
+        by_member = self._training.recipes.needs_member_losses and stage != "test"
         losses = [(self.member_losses if by_member else self.loss_data)(*pair) for pair in pairs]
-        total = reported = self._objective(batch, losses)
-        if len(pairs) > 1:
-            losses = _times([loss.detach() for loss in losses], batch.scales)
-            reported = self._weighted(names, losses)
+        total, logged = self._objective.measure(batch, losses, stage, by_member)
         size = pairs[0][1].shape[0]
-        if by_member:
-            for position, loss in enumerate(reported):
-                self._report(member_metric(f"{stage}_loss", position), loss, size)
-            total, reported = total.mean(), reported.mean()
-            losses = [loss.mean() for loss in losses]
-        self._report(f"{stage}_loss", reported, size, prog_bar=True)
-        if stage == "train" or len(pairs) > 1:
-            for name, loss in zip(names, losses, strict=True):
-                if name is not None:
-                    key = f"{name}_loss" if stage == "train" else f"{stage}_{name}_loss"
-                    self._report(key, loss, size)
+        for name, loss in logged.items():
+            on_bar = name == f"{stage}_loss"
+            self.log(name, loss, on_bar, on_step=False, on_epoch=True, batch_size=size)
         return total
-
-    def _report(self, name: str, loss: Tensor, size: int, prog_bar: bool = False) -> None:
-        self.log(name, loss, prog_bar, on_step=False, on_epoch=True, batch_size=size)
 
     def _loss_of_member(self, batch: Any, position: int) -> Tensor:
         losses = []
         for input, target in self.pairs(batch):
             output = self._runner().member(position, self._plain(input))
             losses.append(self._loss.mean(*self._aligned(output[None], input, target)))
-        return self._objective(batch, losses)
+        return self._objective.total(batch, losses)
 
     # The run.
 
@@ -285,26 +261,13 @@ class DeepEnsembleSupervisedSolver(Module):
 
     def configure_optimizers(self) -> Any:
         training, run = self._training, self._run
-        if run is None:
-            return training.build(self.members, self.trainer, validates=False)
-        run.cleanup.callback(self._end_fit)
-        training.start(self, DeepEnsembleSupervisedSolver, self._variables, self._samples)
-        # Set on the instance, so that they hold whichever methods a subclass overrides.
-        for name, hook in training.hooks(self).items():
-            self._displaced[name] = vars(self).get(name, _ABSENT)
-            setattr(self, name, hook)
-        validates = training.needs_member_losses and run.validates
-        return training.build(self.members, self.trainer, validates)
-
-    def _end_fit(self) -> None:
-        self._training.stop()
-        restored = self._without_fit_hooks(vars(self))
-        vars(self).clear()
-        vars(self).update(restored)
-
-    def _without_fit_hooks(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        restored = {**attributes, **self._displaced, "_displaced": {}}
-        return {name: value for name, value in restored.items() if value is not _ABSENT}
+        if run is not None:
+            run.cleanup.callback(training.stop)
+            run.cleanup.callback(self._fit_hooks.remove, self)
+            training.start(self, DeepEnsembleSupervisedSolver, self._variables, self._samples)
+            self._fit_hooks.install(self, training)
+        validates = run is not None and training.recipes.needs_member_losses and run.validates
+        return training.optimizers(self.members, self.trainer, validates)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_CHECKPOINT_KEY] = {
@@ -337,7 +300,7 @@ class DeepEnsembleSupervisedSolver(Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self._without_fit_hooks(super().__getstate__()), "_wrappers": ()}
+        return {**self._fit_hooks.take_out_of(dict(super().__getstate__())), "_wrappers": ()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy has its own members and shares the data, which may be larger than memory."""
@@ -348,10 +311,6 @@ class DeepEnsembleSupervisedSolver(Module):
         return twin
 
 
-def _times(losses: Sequence[Tensor], factors: Tensor) -> list[Tensor]:
-    return [loss * factors[position].to(loss.dtype) for position, loss in enumerate(losses)]
-
-
 class _CallableList(list[Any]):
     def __init__(self, items: Sequence[Any], function: Any) -> None:
         super().__init__(items)
@@ -359,32 +318,3 @@ class _CallableList(list[Any]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
-
-
-class SupervisedSolver(DeepEnsembleSupervisedSolver):
-    """One network on its own: its output has no member axis."""
-
-    def __init__(
-        self,
-        problem: AbstractProblem,
-        model: nn.Module,
-        loss: LossFunction | None = None,
-        optimizer: TorchOptimizer | None = None,
-        scheduler: TorchScheduler | None = None,
-        weighting: ScalarWeighting | None = None,
-        use_lt: bool = True,
-    ) -> None:
-        super().__init__(problem, [model], loss, optimizer, scheduler, weighting, use_lt)
-        del self.hparams["ensemble_dim"]
-
-    @property
-    def model(self) -> Any:
-        return self.models[0]
-
-    def forward(self, x: Any) -> Tensor:  # type: ignore[override]
-        return super().forward(x, 0)
-
-    def _outputs(self, x: Any) -> Tensor:
-        output = self.forward(self._variables.relabel(self._plain(x)))
-        plain: Tensor = self._variables.plain_output(output, "the output")
-        return plain[None]

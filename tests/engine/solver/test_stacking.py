@@ -25,7 +25,7 @@ from tests.engine.solver.helpers import (
 from treadle import Callback
 from treadle.errors import ConfigurationError
 from treadle.solver import FeedForward, LabelTensor, TorchOptimizer
-from treadle.solver.stacking import kernels
+from treadle.solver.stacking import kernels, products, runner
 
 STEP = TorchOptimizer(SGD, lr=0.05, momentum=0.5, weight_decay=0.1)
 
@@ -46,11 +46,27 @@ def test_tensor_members(name, caplog):
     batches = in_batches(x[:20], y[:20], 8)
     expected = [alone(member, batches, optimizer=SGD, **STEP.kwargs)[0] for member in members]
     options = {"batch_size": 8, "train_size": 0.8, "val_size": 0.2, "num_sanity_val_steps": 0}
-    trainer = fit(x, y, members, options, optimizers=STEP)
+    stack = None if path == zoo.IN_TURN else True  # So that a fit this short validates stacked too.
+    trainer = fit(x, y, members, options, optimizers=STEP, stack=stack)
     assert path in caplog.text
     assert_same_weights(members, expected)
     losses = [nn.functional.mse_loss(m.eval()(x[20:].clone()), y[20:]).item() for m in expected]
     assert trainer.callback_metrics["val_loss"] == pytest.approx(sum(losses) / 3, rel=1e-4)
+
+
+def test_a_short_fit_validates_in_turn_and_a_longer_one_stacked(monkeypatch):
+    class Losses(Callback):
+        def on_validation_end(self, trainer, solver):
+            errors = torch.stack([member(x[16:]) - y[16:] for member in solver.members])
+            assert trainer.callback_metrics["val_loss"] == pytest.approx(errors.square().mean())
+            proofs_by_epoch.append(len(proofs))
+
+    proofs, proofs_by_epoch, prove, (x, y) = [], [], runner.prove, table()
+    monkeypatch.setattr(runner, "prove", lambda *given: proofs.append(1) or prove(*given))
+    options = {"batch_size": 2, "train_size": 0.8, "val_size": 0.2, "num_sanity_val_steps": 0}
+    members = [zoo.layers(nn.BatchNorm1d(8)) for _ in range(3)]
+    fit(x, y, members, {**options, "max_epochs": 3, "callbacks": [Losses()]})
+    assert proofs_by_epoch == [1, 2, 2]
 
 
 @pytest.mark.parametrize("sizes", [[6] * 7, [7, 9, 5, 8, 3, 6, 4]], ids=["equal", "different"])
@@ -251,6 +267,31 @@ def test_large_batches_run_in_turn_and_agree(caplog):
     assert fit(x, y, forced, optimizers=STEP, stack=True).solver.state_dict().keys() == keys
     assert "stacked" in caplog.text
     assert_same_weights(members, forced)
+
+
+@pytest.mark.parametrize("shape", [(300, 4), (150, 2, 4)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_large_products_as_convolutions_change_no_result(shape, bias, monkeypatch):
+    monkeypatch.setattr(products, "_mkl_leaves_avx512_unused", lambda: True)
+    x, y = torch.randn(shape), torch.randn(*shape[:-1], 2)
+    members = [FeedForward(4, 2, layers=[256, 300], bias=bias) for _ in range(2)]
+    expected = [alone(member, [(x, y)], optimizer=SGD, **STEP.kwargs)[0] for member in members]
+    with torch.autograd.profiler.profile() as calls:
+        fit(x, y, members, optimizers=STEP)
+    assert sum(call.name == "aten::conv2d" for call in calls.function_events) == 4
+    assert_same_weights(members, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_sums_over_many_nodes_have_first_and_second_derivatives(dtype):
+    edges, weights = torch.randint(290, (2, 500), dtype=dtype), torch.rand(500).double()
+    matrix = weights.new_zeros(300, 300).index_put_(tuple(edges), weights, accumulate=True)
+    columns, results = torch.randn(2, 3, 300).double().requires_grad_(), []
+    for sums in (kernels.sum_over_edges(columns, edges, weights), columns @ matrix):
+        (first,) = torch.autograd.grad(sums.sin().sum(), columns, create_graph=True)
+        results.append((sums, first, torch.autograd.grad(first.square().sum(), columns)))
+    torch.testing.assert_close(*results)
+    assert not kernels.sum_over_edges(columns, edges[:, :0], weights[:0]).any()
 
 
 def test_stack_true_fails_with_the_reason():

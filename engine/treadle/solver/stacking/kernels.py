@@ -16,6 +16,7 @@ from torch.overrides import has_torch_function
 
 _MOST_NODES_FOR_A_DENSE_MATRIX = 256
 _MOST_VALUES_WITHOUT_ONEDNN = 1 << 14
+_MOST_MULTIPLICATIONS_TO_FUSE = 1 << 18
 
 
 def for_each_member(shared: Tensor, stack: Tensor) -> Tensor:
@@ -34,9 +35,20 @@ def from_columns(columns: Tensor, like: Tensor) -> Tensor:
 
 
 def linear(columns: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.compiler.is_compiling() and _is_tiny_product(columns, weight):
+        # The compiler fuses this with its neighbours, where a matrix product is a call of its own.
+        product = (weight.unsqueeze(3) * columns.unsqueeze(1)).sum(2)
+        return product if bias is None else product + bias.unsqueeze(2)
     if bias is None:
         return torch.bmm(weight, columns)
     return torch.baddbmm(bias.unsqueeze(2), weight, columns)
+
+
+def _is_tiny_product(columns: Tensor, weight: Tensor) -> bool:
+    # Judged as a square layer, so that a network's thin first and last layers go with the others.
+    work = columns.shape[0] * columns.shape[2] * max(weight.shape[1:]) ** 2
+    is_plain = columns.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
+    return columns.is_cpu and is_plain and work <= _MOST_MULTIPLICATIONS_TO_FUSE
 
 
 def with_axes(x: Tensor, ndim: int) -> Tensor:
@@ -160,17 +172,40 @@ def sum_over_edges(columns: Tensor, edges: Tensor, weights: Tensor | None) -> Te
     if nodes <= _MOST_NODES_FOR_A_DENSE_MATRIX:
         matrix = weights.new_zeros(nodes, nodes).index_put_((sources, targets), weights, True)
         return columns @ matrix.to(columns.dtype)
-    rows = columns.flatten(0, 1).T.contiguous()
     is_plain = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
-    if rows.is_cpu and is_plain and rows.dtype == weights.dtype:
-        # Unlike gathering and scattering, this makes no tensor with a row for each edge.
-        size = nodes, nodes
-        matrix = torch.sparse_coo_tensor(edges.flip(0), weights, size, check_invariants=True)
-        sums = torch.sparse.mm(matrix, rows)
-    else:
-        messages = rows.index_select(0, sources) * weights[:, None]
-        sums = messages.new_zeros(rows.shape).index_add_(0, targets, messages)
+    if columns.is_cpu and is_plain and columns.dtype == weights.dtype and not weights.requires_grad:
+        sums: Tensor = _EdgeSums.apply(columns, sources, targets, weights)
+        return sums
+    rows = columns.flatten(0, 1).T.contiguous()
+    messages = rows.index_select(0, sources) * weights[:, None]
+    sums = messages.new_zeros(rows.shape).index_add_(0, targets, messages)
     return torch.unflatten(sums.T.contiguous(), 0, columns.shape[:2])
+
+
+class _EdgeSums(torch.autograd.Function):
+    """Makes no tensor with a row for each edge. Its gradient is the sum along reversed edges."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, columns: Tensor, sources: Tensor, targets: Tensor, weights: Tensor
+    ) -> Any:
+        ctx.save_for_backward(sources, targets, weights)
+        ordered, order = targets.sort(stable=True)
+        starts = torch.searchsorted(ordered, torch.arange(columns.shape[2])).to(sources.dtype)
+        sources, weights = sources[order], weights[order]
+        sums = columns.new_empty(columns.shape)
+        # A member at a time, so that its values stay in the cache while they are transposed.
+        for own, result in zip(columns.detach().split(1), sums, strict=True):
+            rows = own.mT.contiguous()[0]
+            bags = F.embedding_bag(sources, rows, starts, mode="sum", per_sample_weights=weights)
+            result[None].copy_(bags.T[None])
+        return sums
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        sources, targets, weights = ctx.saved_tensors
+        back = _EdgeSums.apply(gradients[0], targets, sources, weights)
+        return back, None, None, None
 
 
 def graph_convolution(

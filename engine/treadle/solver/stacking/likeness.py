@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -21,27 +21,36 @@ _BOOKKEEPING = frozenset(
     for name in vars(nn.Module())
     if "state_dict" in name or name.endswith(("_with_kwargs", "_always_called"))
 )
+_TABLES = {name for name, value in vars(nn.Module()).items() if value in ({}, set())} - _BOOKKEEPING
 
 
-def settings_of(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The attributes of `layer` that can bear on its result."""
-    for name, value in vars(layer).items():
-        if name in _BOOKKEEPING:
-            continue
-        # PyTorch Geometric caches what it has read of the layer's class in this object.
-        if name == "inspector" and type(value).__module__.startswith("torch_geometric"):
-            continue
-        yield name, value
+def settings_of(layer: nn.Module) -> dict[str, Any]:
+    """The attributes of `layer` that can bear on its result, less torch's tables while empty."""
+    settings = {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in _BOOKKEEPING and (name not in _TABLES or value)
+    }
+    # PyTorch Geometric caches what it has read of the layer's class in this object.
+    if type(settings.get("inspector")).__module__.startswith("torch_geometric"):
+        del settings["inspector"]
+    return settings
+
+
+def empty_tables(layer: nn.Module) -> list[Any]:
+    """What `settings_of` leaves out until something, such as a hook, is entered in it."""
+    return [table for table in map(vars(layer).get, _TABLES) if not table]
 
 
 def require_alike(members: Sequence[nn.Module]) -> None:
     first = members[0]
     _require_ordinary(first)
-    owned = [id(tensor) for member in members for tensor in state_of(member)]
+    states = [state_of(member) for member in members]
+    owned = [id(tensor) for state in states for tensor in state]
     if len(set(owned)) < len(owned):
         raise Unstackable("the members share a parameter or a buffer")
-    for position, member in enumerate(members):
-        for tensor in state_of(member):
+    for position, (member, state) in enumerate(zip(members, states, strict=True)):
+        for tensor in state:
             if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
                 raise Unstackable(f"a parameter of member {position} has a gradient hook")
             # Neither copies nor stacks have these. Private ones are marks left by libraries.
@@ -61,7 +70,7 @@ def _require_ordinary(member: nn.Module) -> None:
             raise Unstackable(f"the members hold a {type(tensor).__name__} or a sparse tensor")
     for path, layer in member.named_modules():
         name = f"`{path}`" if path else "the members' class"
-        if any(key.endswith("_hooks") and value for key, value in settings_of(layer)):
+        if any(key.endswith("_hooks") and value for key, value in settings_of(layer).items()):
             raise Unstackable(f"{name} has a hook, which must see each member's own tensors")
         if isinstance(layer, nn.SyncBatchNorm):
             raise Unstackable(f"{name} communicates with other ranks")
@@ -117,7 +126,7 @@ class _Comparison:
             return None if (a == b) is True else ()
         # The order of layers and dictionary keys matters; that of attributes does not.
         if list(left) != list(right) and (isinstance(a, Mapping) or left.keys() != right.keys()):
-            return ()
+            return tuple(key for key in {**left, **right} if (key in left) != (key in right))[:1]
         for key, value in left.items():
             if (path := self.compare(value, right[key])) is not None:
                 return (key, *path)
@@ -137,7 +146,7 @@ def _kind(tensor: Tensor) -> tuple[Any, ...]:
 def _parts(value: Any) -> Mapping[Any, Any] | None:
     """What `value` consists of, or None if only `==` can tell."""
     if isinstance(value, nn.Module):
-        return dict(settings_of(value))
+        return settings_of(value)
     if isinstance(value, Mapping):
         return {**value, **_attributes(value)}
     if isinstance(value, list | tuple | deque):

@@ -15,12 +15,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from treadle.solver.labels import LabelTensor
-from treadle.solver.stacking import rules, tracing
+from treadle.solver.stacking import kernels, rules, tracing
 from treadle.solver.stacking.likeness import difference
 from treadle.solver.stacking.mapped import Mapped
 from treadle.solver.stacking.program import Program
@@ -44,6 +44,8 @@ class StackedForward:
     method: str
     #: The most values that one layer of one member gives per row of input, or per node.
     width: float
+    #: Whether it has graph convolutions, and nothing under vmap, whose tensors per edge are large.
+    is_lean_on_edges: bool
 
 
 @dataclass
@@ -76,8 +78,17 @@ def prove(members: Sequence[nn.Module], example: Example) -> StackedForward:
             except Exception as error:
                 failure = summary(error)
             else:
-                return StackedForward(run, method, trial.width)
+                return StackedForward(run, method, trial.width, _is_lean_on_edges(run))
     raise Unstackable(f"vmap cannot run them: {failure}")
+
+
+def _is_lean_on_edges(run: Forward) -> bool:
+    program = getattr(run, "__self__", None)
+    return (
+        isinstance(program, fx.GraphModule)
+        and any(node.target is kernels.graph_convolution for node in program.graph.nodes)
+        and not any(isinstance(part, Mapped) for part in program.modules())
+    )
 
 
 def summary(error: Exception) -> str:
@@ -119,6 +130,7 @@ class _Trial:
         self._generator = torch.Generator().manual_seed(0)
         self._example = example = replace(example, batch=self._varied(example.batch))
         copies = [self._disturbed(member) for member in (members[0], members[-1])]
+        self._spare = copies[:1]
         states = [state_of(member) for member in copies]
         self._initial = [torch.stack(pair).detach() for pair in zip(*states, strict=True)]
         self._trainable = [tensor.requires_grad for tensor in states[0]]
@@ -188,9 +200,10 @@ class _Trial:
 
     def _program(self, functional: bool) -> Forward:
         example = self._example
-        trace = tracing.trace(
-            self._disturbed(self._member), lambda: example.relabel(example.fresh())
-        )
+        # Copying is slow, but a failed candidate may have left marks on its copy.
+        member = self._spare.pop() if self._spare else self._disturbed(self._member)
+        member.zero_grad()
+        trace = tracing.trace(member, lambda: example.relabel(example.fresh()))
         forward: Forward = Program(trace, functional).write(rules.find_rule).forward
         return forward
 

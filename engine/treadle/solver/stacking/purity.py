@@ -42,7 +42,7 @@ def require_pure(member: nn.Module) -> list[Reading]:
     """Raise `Unstackable`, or give the global and class constants that the member reads."""
     reader = _Reader(member)
     for layer in member.modules():
-        for name, value in settings_of(layer):
+        for name, value in settings_of(layer).items():
             reader.read_setting(name, value)
     reader.read_methods()
     return reader.readings

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from treadle.errors import ConfigurationError
 from treadle.solver.graphs import is_graph
 from treadle.solver.stacking.likeness import require_alike
+from treadle.solver.stacking.products import faster_products
 from treadle.solver.stacking.proof import Example, StackedForward, prove, rows_of, summary
 from treadle.solver.stacking.purity import require_pure
 from treadle.solver.stacking.state import Unstackable
@@ -106,6 +107,7 @@ class Stacked(InTurn):
 
     `joint` is as for `Stacks`. With `always`, members are stacked whatever their size and their
     batches'. A `compiled` step is stacked for any batch, so that it stays one short graph.
+    In eval mode they run in turn until `stacks_evaluation()`, which spares a short fit that proof.
     """
 
     def __init__(
@@ -118,10 +120,12 @@ class Stacked(InTurn):
         joint: bool,
         always: bool,
         compiled: bool,
+        stacks_evaluation: Callable[[], bool],
     ) -> None:
         super().__init__(members, variables)
         self._example = example
         self._say = say
+        self._stacks_evaluation = stacks_evaluation
         self._always = always or compiled
         sizes = [parameter.numel() for parameter in members[0].parameters()]
         self._weight_count = sum(sizes)
@@ -146,7 +150,7 @@ class Stacked(InTurn):
             raise Unstackable(f"examining them failed: {summary(error)}") from None
         largest = min(_LARGEST_ACTIVATION, _LARGEST_STACK // len(self._members))
         if is_graph(self._example.batch):  # The work on the edges is done once for all members.
-            largest *= 4
+            largest *= 16 if forward.is_lean_on_edges else 4
         most_rows = float("inf") if self._always else largest / max(1.0, forward.width)
         return _Plan(forward, watch, most_rows)
 
@@ -164,11 +168,14 @@ class Stacked(InTurn):
         plan = self._plans.get(mode)
         changed = plan is None or (plan.watch is not None and plan.watch.changed())
         self.stacks.follow_members(replaced=changed or (plan is not None and plan.watch is None))
-        if changed:
+        if changed and (plan is not None or self._is_worth_proving(mode)):
             try:
                 self._plans[mode] = self._prove()
             except Unstackable as reason:
                 self._give_up(mode, str(reason))
+
+    def _is_worth_proving(self, mode: bool) -> bool:
+        return mode or self._stacks_evaluation()
 
     def _give_up(self, mode: bool, reason: str) -> None:
         self._plans[mode] = _Plan()
@@ -188,7 +195,7 @@ class Stacked(InTurn):
     def __call__(self, batch: Any) -> Tensor:
         mode = self._members[0].training
         compiling = torch.compiler.is_compiling()
-        if not compiling and mode not in self._plans:
+        if not compiling and mode not in self._plans and self._is_worth_proving(mode):
             self.refresh()
         plan = self._plans.get(mode)
         if plan is None or plan.forward is None or not self._is_like_the_example(batch):
@@ -200,7 +207,8 @@ class Stacked(InTurn):
         if mode and stacked not in self._announced:
             self._announce(plan, stacked)
         if not stacked:
-            return self._in_turn(batch)
+            with faster_products():
+                return self._in_turn(batch)
         try:
             return plan.forward.run(self.stacks.tensors(), batch)
         except Exception as error:

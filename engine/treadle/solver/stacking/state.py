@@ -14,7 +14,10 @@ class Unstackable(Exception):
 
 def state_of(member: nn.Module) -> list[Tensor]:
     """Parameters, then buffers. A tensor that is registered twice appears once."""
-    return [*member.parameters(), *member.buffers()]
+    layers = list(member.modules())  # Walked once, and without the names that `parameters` makes.
+    tables = [layer._parameters for layer in layers] + [layer._buffers for layer in layers]
+    found = {id(t): t for table in tables for _, t in table.items() if t is not None}
+    return list(found.values())
 
 
 class Slots:

@@ -10,8 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.solver.stacking.likeness import settings_of
+from treadle.solver.stacking.likeness import empty_tables, settings_of
 from treadle.solver.stacking.purity import Reading
+
+_REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
 class Watch:
@@ -19,6 +21,8 @@ class Watch:
 
     def __init__(self, members: Sequence[nn.Module], readings: Sequence[Reading] = ()) -> None:
         self._live: list[Any] = []
+        #: Most are empty tables of hooks, which are quicker to ask than to copy and compare.
+        self._empty: list[Any] = []
         self._constants: list[Tensor] = []
         self._seen: set[int] = set()
         self._readings = list(readings)
@@ -32,14 +36,15 @@ class Watch:
         return [namespace.get(name) for namespace, name in self._readings]
 
     def _follow(self, value: Any) -> None:
-        if value is None or isinstance(value, str | int | float) or id(value) in self._seen:
+        if value is None or isinstance(value, (str, int, float)) or id(value) in self._seen:
             return
         self._seen.add(id(value))
         inner: Any = ()
         if isinstance(value, nn.Module):
             self._live += [vars(value), value._parameters, value._buffers]
-            registries = ("_parameters", "_buffers", "_non_persistent_buffers_set")
-            inner = [setting for name, setting in settings_of(value) if name not in registries]
+            self._empty += empty_tables(value)
+            settings = settings_of(value).items()
+            inner = [setting for name, setting in settings if name not in _REGISTRIES]
         elif isinstance(value, Tensor):
             self._constants += [] if value.is_inference() else [value]
         elif isinstance(value, dict | list | set | deque):
@@ -62,6 +67,7 @@ class Watch:
             return True
         return (
             not same
+            or any(self._empty)
             or not all(map(operator.is_, self._values, self._outside()))
             or self._versions != [tensor._version for tensor in self._constants]
         )

@@ -53,15 +53,15 @@ class Stacks:
         linked = self._linked
         return list(map(Tensor.data_ptr, linked)), [tensor.requires_grad for tensor in linked]
 
-    def follow_members(self, replaced: bool) -> bool:
-        """Take up new `.data` or `requires_grad` on the members, and say whether there was any.
+    def follow_members(self, replaced: bool) -> None:
+        """Take up new `.data` or `requires_grad` on the members.
 
         `replaced` says that their attributes have changed too, so a tensor may be a new object.
         """
         if replaced:
             self._adopt_replacements()
         elif self._current_links() == self._links:
-            return False
+            return
         for stack, own in zip(self._stacks, self._own[self._first_linked :], strict=True):
             wanted = {tensor.requires_grad for tensor in own}
             if len(wanted) > 1:
@@ -70,7 +70,6 @@ class Stacks:
                 )
             stack.requires_grad_(wanted.pop())
         self._link()
-        return True
 
     def _adopt_replacements(self) -> None:
         for position, slots in enumerate(self._slots):
