@@ -1,4 +1,4 @@
-"""How `prepare_data` grows: 100,000 images and 5 million rows, against a tenth of each.
+"""How `prepare_data` grows: many images, rows and columns, against a tenth of each.
 
 A ratio of 1 or more means that time, or peak memory, grew no faster than the input.
 """
@@ -27,6 +27,8 @@ def rows(device: str) -> Iterator[Row]:
     jobs = {
         "100,000 JPEGs of 96 × 96": (photos, 100_000),
         "5 million rows of 10": (table, 5_000_000),
+        "5,000 rows of 3,000": (wide_table, 3_000),
+        "a workbook of 100,000 rows of 10": (workbook, 100_000),
     }
     for name, (create, size) in jobs.items():
         whole, tenth = prepare(create, size), prepare(create, size // 10)
@@ -66,11 +68,31 @@ def photos(folder: Path, size: int) -> None:
 
 
 def table(folder: Path, size: int) -> None:
+    pyarrow.csv.write_csv(_sales(size), folder / "rows.csv")
+    _table_project(folder / "rows.csv")
+
+
+def wide_table(folder: Path, size: int) -> None:
+    cells = np.random.default_rng(0).normal(size=(size, 5_000)).round(3)
+    names = ["y", *(f"x{at}" for at in range(1, size))]
+    pyarrow.csv.write_csv(pa.table(list(cells), names), folder / "rows.csv")
+    _table_project(folder / "rows.csv")
+
+
+def workbook(folder: Path, size: int) -> None:
+    _sales(size).to_pandas().to_excel(folder / "rows.xlsx", index=False)
+    _table_project(folder / "rows.xlsx")
+
+
+def _table_project(file: Path) -> None:
+    project.create(file.with_name("project"), "", "table", str(file), "y")
+
+
+def _sales(size: int) -> pa.Table:
     random = np.random.default_rng(0)
     columns = {name: random.normal(50, 20, size).round(4) for name in "abcdefy"}
     columns["when"] = np.datetime64("2020-01-01T00:00:00") + random.integers(0, 10**8, size)
     for name, kinds in (("shop", 50), ("product", 20_000)):
         names = pa.array([f"{name} {at}" for at in range(kinds)])
         columns[name] = names.take(random.integers(0, kinds, size))
-    pyarrow.csv.write_csv(pa.table(columns), folder / "rows.csv")
-    project.create(folder / "project", "", "table", str(folder / "rows.csv"), "y")
+    return pa.table(columns)
