@@ -14,6 +14,7 @@ from tests.tasks.projects import change, command, create, figures, run_stages, w
 from treadle.errors import TreadleError
 from treadle_tasks import inspection, layout, scoring
 from treadle_tasks.data import Prepared, Splits
+from treadle_tasks.recipes import backbones
 from treadle_tasks.recipes.images import augment
 from treadle_tasks.usage.export import export
 from treadle_tasks.usage.prediction import predict
@@ -293,6 +294,18 @@ def test_patience_ends_a_fit_early(classes, tmp_path):
     change(root, constant | {"trainer.patience": 2, "trainer.max_epochs": 500})
     found = figures(run_stages(root, "fit"), "fit")
     assert found["epochs"] == found["best_epoch"] + 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "width", "pairs"), [((28, 28, 1), 32, 9), ((64, 80, 3), 16, 5), ((8, 8, 3), 1, 0)]
+)
+def test_the_cnn_starts_with_orthogonal_filters_in_both_signs(shape, width, pairs):
+    options = {"backbone": "cnn", "pretrained": False, "width": width, "depth": "auto"}
+    filters = backbones.build(options, shape, 2)[0].weight.detach().flatten(1)
+    unit = torch.nn.functional.normalize(filters)
+    torch.testing.assert_close(unit[:pairs] @ unit[:pairs].T, torch.eye(pairs))
+    assert torch.equal(filters[:pairs], -filters[pairs : 2 * pairs])
+    assert len(filters.unique(dim=0)) == width
 
 
 def test_augmentation_only_moves_and_mirrors():

@@ -1,5 +1,6 @@
 """Networks for images."""
 
+import math
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -74,7 +75,23 @@ def _small_cnn(shape: Sequence[int], classes: int, width: int, depth: int | None
     hidden = 4 * width
     layers += [nn.Flatten(), nn.Linear(channels * rows * columns, hidden, bias=False)]
     layers += [nn.BatchNorm1d(hidden), nn.ReLU(inplace=True), nn.Linear(hidden, classes)]
+    _start_as_edge_detectors(layers[0].get_parameter("weight"))
     return nn.Sequential(*layers)
+
+
+@torch.no_grad()
+def _start_as_edge_detectors(filters: torch.Tensor) -> None:
+    """Give some filters the slowest cosine waves of brightness, with both signs for ReLU's sake.
+
+    They are near the principal components of image patches, which training would have to find.
+    The other filters stay random, and so can tell colours apart.
+    """
+    size = filters.shape[-1]
+    waves = torch.cos(math.pi * torch.arange(3.0)[:, None] * (torch.arange(size) + 0.5) / size)
+    patterns = torch.kron(waves, waves).view(-1, 1, size, size)[: len(filters) // 3]
+    paired = torch.cat([patterns, -patterns]).expand(-1, *filters.shape[1:]).flatten(1)
+    length = filters.flatten(1).norm(dim=1).mean()
+    filters.flatten(1)[: len(paired)] = nn.functional.normalize(paired) * length
 
 
 def load_pretrained(network: nn.Module, name: str, source: bool | str) -> None:
