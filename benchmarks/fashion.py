@@ -1,4 +1,4 @@
-"""The pipeline's own rows: time to 92% on Fashion-MNIST, and a cold `dvc repro` of a tiny job."""
+"""The pipeline's own rows: accuracy on Fashion-MNIST, and a cold `dvc repro` of a tiny job."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -38,6 +39,7 @@ def rows(device: str) -> Iterator[Row]:
     )
     if FASHION_MNIST.is_dir():
         yield time_to_goal(device)
+        yield longer_run(device)
 
 
 def cold_repro(device: str, *, peer: bool = False) -> float:
@@ -55,17 +57,28 @@ def cold_repro(device: str, *, peer: bool = False) -> float:
 
 
 def time_to_goal(device: str) -> Row:
-    """Ours runs with five seeds. The peers take minutes, so each runs once."""
-    ours = {OURS: partial(our_recipe, device, count())}
-    row = compare("Time to 92% on Fashion-MNIST", "s", ours, warm_up=False)
-    peers = {
-        "Lightning, tuned (one run)": partial(constant_rate, device, tuned=True),
-        "Lightning, tutorial style (one run)": partial(constant_rate, device, tuned=False),
+    contestants = {
+        OURS: partial(our_recipe, device, count()),
+        "Lightning, tuned": partial(constant_rate, device, count(), tuned=True),
+        "Lightning, tutorial style": partial(constant_rate, device, count(), tuned=False),
     }
-    once = compare("", "s", peers, rounds=1, warm_up=False).samples
-    row.samples |= {name: figure * len(row.samples[OURS]) for name, figure in once.items()}
-    row.targets = dict(zip(peers, (3.5, 12), strict=True))
-    return row
+    targets = {"Lightning, tuned": 3.5, "Lightning, tutorial style": 12}
+    row = compare("Time to 92% on Fashion-MNIST", "s", contestants, targets=targets, warm_up=False)
+    return replace(row, over_seeds=True)
+
+
+def longer_run(device: str) -> Row:
+    seeds, goal = count(), "the goal, 93.5% right"
+
+    def error() -> float:
+        _set_up({"resources.accelerator": device, "trainer.seed": next(seeds)})
+        runner.run("fit")
+        return 1 - _test_accuracy()
+
+    contestants = {OURS: error, goal: lambda: 0.065}
+    title = "Test error on Fashion-MNIST, default recipe"
+    row = compare(title, "%", contestants, targets={goal: 1}, rounds=3, warm_up=False)
+    return replace(row, over_seeds=True)
 
 
 def our_recipe(device: str, seeds: Iterator[int]) -> float:
@@ -74,19 +87,27 @@ def our_recipe(device: str, seeds: Iterator[int]) -> float:
     A one-cycle rate needs its length beforehand. A run that falls short of the goal is therefore
     repeated with one more epoch, and both count.
     """
-    project.create(Path(), "", "images", str(FASHION_MNIST))
     plain = {"model.flip": False, "model.shift": 0, "resources.accelerator": device}
-    params.write_overrides(Path(), plain | {"trainer.seed": next(seeds)})
-    runner.run("prepare_data")
-    runner.run("setup")
+    _set_up(plain | {"trainer.seed": next(seeds)})
     total = 0.0
     for epochs in range(2, _PEER_EPOCHS):
         params.write_overrides(Path(), {"trainer.max_epochs": epochs})
         total += seconds(partial(runner.run, "fit"), device)
-        runner.run("test")
-        if json.loads(layout.metrics_file("test").read_text())["accuracy"] >= GOAL:
+        if _test_accuracy() >= GOAL:
             return total
     raise RuntimeError("The recipe did not reach the goal.")
+
+
+def _set_up(overrides: dict[str, Any]) -> None:
+    project.create(Path(), "", "images", str(FASHION_MNIST))
+    params.write_overrides(Path(), overrides)
+    runner.run("prepare_data")
+    runner.run("setup")
+
+
+def _test_accuracy() -> float:
+    runner.run("test")
+    return float(json.loads(layout.metrics_file("test").read_text())["accuracy"])
 
 
 class StopAtGoal(lightning.Callback):
@@ -106,13 +127,14 @@ class StopAtGoal(lightning.Callback):
         self.seconds += time.perf_counter() - start
 
 
-def constant_rate(device: str, *, tuned: bool) -> float:
+def constant_rate(device: str, seeds: Iterator[int], *, tuned: bool) -> float:
     """Two convolutions and a dense layer at a constant 1e-3, on Lightning.
 
     A run that is still short of the goal after 15 epochs counts as having reached it then.
     """
     layout_in_memory = torch.channels_last if tuned else torch.contiguous_format
     job = Job(lambda: cnn_net().to(memory_format=layout_in_memory), adamw, device, logged=1)
+    job.seed = next(seeds)
     samples = TensorDataset(*fashion_mnist()) if tuned else PerSample(60_000)
     module, goal = job.module(lightning, **({"fused": True} if tuned else {})), StopAtGoal()
     precision = "bf16-mixed" if tuned else "32-true"

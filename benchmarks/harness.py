@@ -15,12 +15,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 OURS = "Treadle"
-_SCALES = {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6}
+_SCALES = {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6, "%": 100}
 
 
 @dataclass
 class Row:
-    """Samples are seconds (or bytes), so less is better. Ratios pair samples of one round."""
+    """Samples are seconds, bytes or errors: less is better. Ratios pair samples of one round."""
 
     workload: str
     unit: str
@@ -28,12 +28,20 @@ class Row:
     samples: dict[str, list[float]]
     targets: dict[str, float] = field(default_factory=dict)
     """The least ratio of a contestant's figure to ours."""
+    over_seeds: bool = False
+    """Each round has another seed, so figures are means, and a ratio is that of the means."""
 
     def ratios(self, other: str) -> list[float]:
         return [a / b for a, b in zip(self.samples[other], self.samples[OURS], strict=True)]
 
+    def ratio(self, other: str) -> float:
+        if self.over_seeds:
+            return sum(self.samples[other]) / sum(self.samples[OURS])
+        return statistics.median(self.ratios(other))
+
     def figure(self, name: str) -> str:
-        value = statistics.median(self.samples[name]) * _SCALES[self.unit.split("/")[0]]
+        middle = statistics.mean if self.over_seeds else statistics.median
+        value = middle(self.samples[name]) * _SCALES[self.unit.split("/")[0]]
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
     def lines(self) -> Iterator[str]:
@@ -43,7 +51,7 @@ class Row:
             yield f"| {first} | | | | |"
         for other in (name for name in self.samples if name != OURS):
             ratios, target = self.ratios(other), self.targets.get(other)
-            ratio = statistics.median(ratios)
+            ratio = self.ratio(other)
             verdict = f"{target:g}×, {'met' if ratio >= target else '**missed**'}" if target else ""
             spread = f"{ratio:.3g}× ({min(ratios):.3g}–{max(ratios):.3g})"
             yield f"| {first} | {other} | {self.figure(other)} | {spread} | {verdict} |"

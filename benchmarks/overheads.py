@@ -1,5 +1,6 @@
 """Costs outside the step: a checkpoint's pause, importing, and memory."""
 
+import os
 import subprocess
 import sys
 import time
@@ -84,7 +85,9 @@ def _pause(library: Any, device: str) -> float:
 
 def _python(*arguments: object) -> str:
     command = [sys.executable, "-c", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    # An installed package has its bytecode, as the peers' have.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return subprocess.run(command, capture_output=True, text=True, check=True, env=env).stdout
 
 
 def _imports() -> Row:

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import re
-import statistics
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -75,7 +74,7 @@ def _draw(rows: list[Row]) -> None:
     for row in rows:
         peers = [name for name in row.samples if name.startswith(_PEERS)]
         if peers and max(row.targets.values(), default=0) > 1:
-            ratio, peer = min((statistics.median(row.ratios(name)), name) for name in peers)
+            ratio, peer = min((row.ratio(name), name) for name in peers)
             bars[row.workload] = ratio, peer
     figure = Figure(figsize=(10, 1 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()

@@ -32,8 +32,10 @@ def _workloads(device: str) -> Iterator[tuple[str, str, Callable[[Any], float]]]
 
     for entry in ("validate", "predict"):
         yield f"MLP, {entry}", "µs/batch", partial(_evaluate, job, entry, tensors)
-    dicts = DataLoader(StackDataset(image=images, label=labels), 128, shuffle=True)
-    yield "MLP, dict batches", "µs/step", partial(fit, data=dicts)
+    stacked = StackDataset(image=images, label=labels)
+    for kind, dicts in (("tensors", stacked), ("a list", list(stacked))):
+        loader = DataLoader(dicts, 128, shuffle=True)
+        yield f"MLP, dict batches from {kind}", "µs/step", partial(fit, data=loader)
     for workers in (0, 2):
         loader = DataLoader(PerSample(6400), 128, shuffle=True, num_workers=workers)
         yield f"MLP, per-sample transforms, {workers} workers", "µs/step", partial(fit, data=loader)
@@ -102,7 +104,7 @@ class _LateResume:
 
     def __init__(self, job: Job) -> None:
         self._job, self._saved = job, dict[Any, bytes]()
-        rows = StackDataset(torch.randn(9010 * 8, 32), torch.randint(2, (9010 * 8,)))
+        rows = StackDataset(torch.randn(9010 * 8, 32), [0, 1] * (9010 * 4))
         self._loader = DataLoader(rows, 8, shuffle=True)
 
     def __call__(self, library: Any) -> float:

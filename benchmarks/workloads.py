@@ -61,6 +61,7 @@ class Job:
     logged: int = 0
     """Values logged for each step and epoch."""
     loss: Callable[[nn.Module, Any], Tensor] = cross_entropy
+    seed: int = 0
 
     def module(self, library: Any, **optimizer_options: Any) -> Any:
         job, names = self, [f"value_{number}" for number in range(self.logged)]
@@ -85,7 +86,7 @@ class Job:
             def configure_optimizers(self) -> torch.optim.Optimizer:
                 return job.optimizer(self.parameters(), **optimizer_options)
 
-        torch.manual_seed(0)
+        torch.manual_seed(self.seed)
         return Model()
 
     def trainer(self, library: Any, **arguments: Any) -> Any:
@@ -112,7 +113,7 @@ class Job:
         **optimizer_options: Any,
     ) -> float:
         """Seconds for each batch of a bare loop, which logs, checks and saves nothing."""
-        torch.manual_seed(0)
+        torch.manual_seed(self.seed)
         net, batches = self.net().to(self.device), 0
         loss = torch.autocast(self.device, torch.bfloat16)(self.loss) if bf16 else self.loss
 
