@@ -6,11 +6,13 @@ stages:
       - engine/treadle/version.py
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
+      - tasks/treadle_tasks/garbage.py
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/readers
       - tasks/treadle_tasks/stages/prepare_data.py
       - tasks/treadle_tasks/stages/runner.py
+      - tasks/treadle_tasks/yaml_editing.py
     params:
       - data
     outs:
@@ -22,11 +24,13 @@ stages:
       - engine/treadle/version.py
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
+      - tasks/treadle_tasks/garbage.py
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/splitting
       - tasks/treadle_tasks/stages/runner.py
       - tasks/treadle_tasks/stages/setup.py
+      - tasks/treadle_tasks/yaml_editing.py
     params:
       - split
     outs:
@@ -39,12 +43,14 @@ stages:
       - engine/treadle
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
+      - tasks/treadle_tasks/garbage.py
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
       - tasks/treadle_tasks/stages/fit.py
       - tasks/treadle_tasks/stages/resume.py
       - tasks/treadle_tasks/stages/runner.py
+      - tasks/treadle_tasks/yaml_editing.py
     params:
       - model
       - optimizer
@@ -63,6 +69,7 @@ stages:
       - engine/treadle
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
+      - tasks/treadle_tasks/garbage.py
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
@@ -70,6 +77,7 @@ stages:
       - tasks/treadle_tasks/scoring.py
       - tasks/treadle_tasks/stages/evaluate.py
       - tasks/treadle_tasks/stages/runner.py
+      - tasks/treadle_tasks/yaml_editing.py
     outs:
       - reports/plots/validate
     metrics:
@@ -84,6 +92,7 @@ stages:
       - engine/treadle
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
+      - tasks/treadle_tasks/garbage.py
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
@@ -91,6 +100,7 @@ stages:
       - tasks/treadle_tasks/scoring.py
       - tasks/treadle_tasks/stages/evaluate.py
       - tasks/treadle_tasks/stages/runner.py
+      - tasks/treadle_tasks/yaml_editing.py
     outs:
       - reports/plots/test
       - reports/report.html

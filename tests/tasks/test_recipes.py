@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -58,7 +59,11 @@ def classes(tmp_path_factory):
 
 def predictions(root, source, tmp_path, name="out.csv"):
     predict(root / layout.MODEL, str(source), str(tmp_path / name))
-    readers = {"csv": pd.read_csv, "xlsx": pd.read_excel, "parquet": pd.read_parquet}
+    readers = {
+        "csv": pd.read_csv,
+        "xlsx": partial(pd.read_excel, engine="openpyxl"),
+        "parquet": pd.read_parquet,
+    }
     return readers[name.split(".")[1]](tmp_path / name)
 
 

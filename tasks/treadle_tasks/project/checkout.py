@@ -10,7 +10,10 @@ from treadle_tasks import layout, params
 from treadle_tasks.project import files
 
 _COMMAND = 'PATH="$PATH:.venv/bin" treadle'
-_EVERY_STAGE = ["data", "dependencies.py", "layout.py", "params", "stages/runner.py"]
+_EVERY_STAGE = [
+    *("data", "dependencies.py", "garbage.py", "layout.py"),
+    *("params", "stages/runner.py", "yaml_editing.py"),
+]
 _EVALUATION = ["recipes", "reports", "scoring.py", "stages/evaluate.py"]
 _TASK_CODE = {
     "prepare_data": ["readers", "stages/prepare_data.py"],
