@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import gc
 import importlib
 import os
 import shutil
@@ -53,8 +52,6 @@ def run_as_process(stage: str) -> None:
     """Run a stage as all that this process does."""
     lifetime.end_with_parent()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    # Collecting among the long-lived objects of torch's import costs a fifth of a short stage.
-    gc.set_threshold(200_000)
     if stage not in ("prepare_data", "setup"):
         # OpenMP's long default spin makes a fit ten times slower when it has to share its cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
@@ -63,7 +60,6 @@ def run_as_process(stage: str) -> None:
     except KeyboardInterrupt:
         print(f"The stage {stage} was interrupted.", file=sys.stderr)
         sys.exit(130)
-    gc.freeze()
 
 
 def run(stage: str) -> None:
