@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treadle.errors import ConfigurationError
 from treadle.solver.graphs import graph_library
-from treadle.solver.labels import LabelTensor, find_columns, labels_of, plain
+from treadle.solver.labels import find_columns, labels_of, matched
 
 
 def _starts(sizes: Tensor) -> Tensor:
@@ -188,13 +188,12 @@ def _batch_type(graph_type: Any) -> Any:
 def in_order(value: Tensor, names: Sequence[str] | None, what: str) -> Tensor:
     """The plain values of one of several tensors whose columns are to be `names`."""
     own = labels_of(value)
-    if own == names:
-        return plain(value)
-    if own is None or names is None or not isinstance(value, LabelTensor):
+    if (own is None) != (names is None):
         raise ConfigurationError(
             f"{what} has the labels {own} but the first has {names}. Label all of them or none."
         )
-    return value.tensor[..., find_columns(own, names, what)]
+    ordered: Tensor = matched(value, names, what)
+    return ordered
 
 
 def _offsets_by_batch(layout: _Layout, increments: Tensor) -> Tensor:

@@ -59,6 +59,16 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.tensor if isinstance(tensor, LabelTensor) else tensor
 
 
+def matched(value: Any, names: Sequence[str] | None, what: str) -> Any:
+    """`value` without labels. If it had any, its columns are `names`, in that order."""
+    if not isinstance(value, LabelTensor):
+        return value
+    labels = value.labels
+    if labels is None or names is None or labels == names:
+        return value.tensor
+    return value.tensor[..., find_columns(labels, names, what)]
+
+
 def labelled(tensor: Tensor, labels: Sequence[str] | None) -> Tensor:
     if labels is None:
         return tensor
@@ -213,7 +223,7 @@ def _in_order(tensor: Tensor, names: list[str]) -> Tensor:
         return tensor
     if len(own) != len(names):
         raise ConfigurationError(f"Cannot join rows labelled {own} to rows labelled {names}.")
-    return LabelTensor(tensor, own).extract(names)
+    return LabelTensor(matched(tensor, names, "the tensor"), names)
 
 
 def _label_if_valid(tensor: Tensor, labels: Sequence[str] | None) -> Tensor:

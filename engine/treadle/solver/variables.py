@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.errors import ConfigurationError
 from treadle.solver.graphs import is_graph
-from treadle.solver.labels import LabelTensor, as_names, find_columns, labelled, labels_of
+from treadle.solver.labels import LabelTensor, as_names, labelled, labels_of, matched
 from treadle.solver.problem import AbstractProblem, InputTargetCondition
 
 _RESERVED_NAMES = ("train", "val", "test")
@@ -36,16 +36,16 @@ class Variables:
 
     def plain_input(self, value: Any) -> Any:
         if not is_graph(value):
-            return _matched(value, self.inputs, "the input")
+            return matched(value, self.inputs, "the input")
         keys = [key for key, item in value._store._mapping.items() if isinstance(item, LabelTensor)]
         value = copy.copy(value) if keys else value
         for key in keys:
             names = self.inputs if key == "x" else self.input_labels.get(key)
-            value[key] = _matched(value[key], names, f"the input's `{key}`")
+            value[key] = matched(value[key], names, f"the input's `{key}`")
         return value
 
     def plain_output(self, value: Any, what: str) -> Any:
-        return _matched(value, self.outputs, what)
+        return matched(value, self.outputs, what)
 
     def relabel(self, value: Any) -> Any:
         """Undo `plain_input`, for members that pick their columns by name."""
@@ -58,15 +58,6 @@ class Variables:
             if key in value:
                 value[key] = labelled(value[key], names)
         return value
-
-
-def _matched(value: Any, names: list[str] | None, what: str) -> Any:
-    if not isinstance(value, LabelTensor):
-        return value
-    labels = value.labels
-    if labels is None or names is None or labels == names:
-        return value.tensor
-    return value.tensor[..., find_columns(labels, names, what)]
 
 
 def conditions_of(problem: AbstractProblem) -> Mapping[str, InputTargetCondition]:

@@ -149,8 +149,10 @@ class Stacked(InTurn):
         except Exception as error:  # Members can hold anything. What is not proven runs in turn.
             raise Unstackable(f"examining them failed: {summary(error)}") from None
         largest = min(_LARGEST_ACTIVATION, _LARGEST_STACK // len(self._members))
-        if is_graph(self._example.batch):  # The work on the edges is done once for all members.
-            largest *= 16 if forward.is_lean_on_edges else 4
+        if forward.is_lean_on_edges:
+            largest = min(16 * _LARGEST_ACTIVATION, 2 * _LARGEST_STACK // len(self._members))
+        elif is_graph(self._example.batch):  # The work on the edges is done once for all members.
+            largest *= 4
         most_rows = float("inf") if self._always else largest / max(1.0, forward.width)
         return _Plan(forward, watch, most_rows)
 
