@@ -77,7 +77,7 @@ class DeepEnsembleSupervisedSolver(Module):
         self._training = Training(
             MemberOptimizers(self.num_ensemble, optimizers, schedulers), stack
         )
-        self._hooks_of_fit = FitHooks()
+        self._for_one_fit = FitHooks()
         self._samples: dict[str, Samples] = {}
         self.resolve_problem()
 
@@ -263,9 +263,9 @@ class DeepEnsembleSupervisedSolver(Module):
         training, run = self._training, self._run
         if run is not None:
             run.cleanup.callback(training.stop)
-            run.cleanup.callback(self._hooks_of_fit.remove, self)
+            run.cleanup.callback(self._for_one_fit.remove, self)
             training.start(self, DeepEnsembleSupervisedSolver, self._variables, self._samples)
-            self._hooks_of_fit.install(self, training)
+            self._for_one_fit.install(self, training)
         validates = run is not None and training.recipes.needs_member_losses and run.validates
         return training.optimizers(self.members, self.trainer, validates)
 
@@ -300,7 +300,7 @@ class DeepEnsembleSupervisedSolver(Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self._hooks_of_fit.take_out_of(dict(super().__getstate__())), "_wrappers": ()}
+        return {**self._for_one_fit.take_out_of(dict(super().__getstate__())), "_wrappers": ()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy has its own members and shares the data, which may be larger than memory."""
