@@ -334,6 +334,13 @@ def wide():
     return nn.Sequential(nn.Linear(4, 331), nn.Linear(331, 331), nn.Tanh(), nn.Linear(331, 2))
 
 
+def test_fsdp_leaves_a_users_attributes_alone():
+    model = Regressor()
+    model.use_hooks = True
+    trainer(devices=2, strategy="fsdp").fit(model, pairs())
+    assert model.use_hooks is True
+
+
 def test_fsdp_checkpoints_are_sharded_and_resume_on_other_ranks():
     def fit(ranks, epochs):
         model = Regressor(partial(torch.optim.SGD, lr=0.001, momentum=0.9), wide)

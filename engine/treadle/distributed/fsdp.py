@@ -18,6 +18,7 @@ from treadle.hook_table import Hook
 # Smaller blocks stay with their parent: each block costs two messages per step.
 _LEAST_BLOCK_PARAMETERS = 100_000
 _MESH_NUMBERS = count()
+_CHANGED_BY_FSDP = [name for name in vars(nn.Module()) if name == "_parameters" or "_hooks" in name]
 
 
 class _Root(nn.Module):
@@ -91,8 +92,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    changed_by_fsdp = (n for n in vars(module) if n == "_parameters" or "_hooks" in n)
-    return {name: vars(module)[name].copy() for name in changed_by_fsdp}
+    return {name: vars(module)[name].copy() for name in _CHANGED_BY_FSDP}
 
 
 def _blocks(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
