@@ -6,7 +6,7 @@ import torchmetrics
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
-from tests.engine.models import Regressor, assert_same_weights, pairs, rows, trainer
+from tests.engine.models import Line, Regressor, Stream, assert_same_weights, pairs, rows, trainer
 from tests.engine.test_distributed import Manual
 
 
@@ -95,3 +95,14 @@ def test_a_compiled_run_resumes_exactly():
     whole = fit()
     fit(max_steps=2)
     assert_same_weights(whole, fit("last"), exact=True)
+
+
+@pytest.mark.soak
+def test_a_compiled_step_may_ask_for_a_streams_last_batch():
+    class Closing(Line):
+        def training_step(self, batch, batch_idx):
+            return self.w * batch * (10 if self.trainer.is_last_batch else 1)
+
+    model = Closing()
+    trainer(compile=True, max_epochs=2).fit(model, Stream([1, 2, 3]))
+    assert model.w.item() == -2 * (1 + 2 + 30)

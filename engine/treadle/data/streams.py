@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -82,7 +83,12 @@ class Stream(BatchSource):
         return self._hand_out(self._rest)
 
     def has_run_out(self) -> bool:
-        """Reads one batch ahead, which changes neither the random draws nor the saved state."""
+        if torch.compiler.is_compiling():  # Tracing the read would lose a batch.
+            return bool(torch.compiler.disable(self._read_ahead)())
+        return self._read_ahead()
+
+    def _read_ahead(self) -> bool:
+        """Whether no batch follows. This changes neither random draws nor the saved state."""
         if self._rest is not None and self._ahead is None:
             state, go_back = copy.deepcopy(self.state_dict()), bookmark_generators()
             self._ahead = _ReadAhead(next(self._rest, _END), state, bookmark_generators())
