@@ -42,7 +42,7 @@ class Counting(Classifier):
 def undisturbed(tmp_path_factory):
     root = create(tmp_path_factory.mktemp("undisturbed"), "custom")
     (root / "counting.py").write_text(COUNTING_MODEL)
-    steps = {"trainer.max_epochs": 20, "trainer.batch_size": 210}
+    steps = {"trainer.max_epochs": 20, "trainer.batch_size": 240}
     change(root, {"model.module": "counting.Counting", **steps})
     command(root, "dvc", "repro", "setup")
     shutil.copytree(root, root.with_name("untrained"))
