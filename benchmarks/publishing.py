@@ -81,9 +81,7 @@ def _draw(rows: list[Row]) -> None:
     drawn = axes.barh(list(bars), [ratio for ratio, _ in bars.values()], color="#2a6f97")
     labels = [f"{ratio:.3g}× {peer}" for ratio, peer in bars.values()]
     axes.bar_label(drawn, labels, padding=3, fontsize=8)
-    axes.set(
-        xscale="log", xlim=(1, 1000), xlabel="Times faster than the peer's best settings (CPU)"
-    )
+    axes.set(xscale="log", xlim=(1, 1000), xlabel="Times faster than the peer's fastest run (CPU)")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
