@@ -3,9 +3,18 @@
 import io
 from pathlib import Path
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, RoundTripRepresenter
 
 from treadle import storage
+
+
+class _SpellsNull(RoundTripRepresenter):
+    """A class of its own, since DVC writes dvc.lock with the shared one."""
+
+
+_SpellsNull.add_representer(
+    type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
+)
 
 
 def editor() -> YAML:
@@ -14,9 +23,7 @@ def editor() -> YAML:
     yaml.preserve_quotes = True
     yaml.width = 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.representer.add_representer(
-        type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
+    yaml.Representer = _SpellsNull
     return yaml
 
 
