@@ -3,7 +3,8 @@
 import io
 from pathlib import Path
 
-from ruamel.yaml import YAML, RoundTripRepresenter
+from ruamel.yaml import YAML
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from treadle import storage
 
