@@ -4,6 +4,7 @@ import sys
 
 from cyclopts import App
 
+import treadle_prefect_hook  # noqa: F401  Not every way of installing has Python read its .pth file.
 from treadle.errors import TreadleError
 from treadle.version import __version__
 from treadle_flows import settings

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,6 +20,7 @@ from treadle_flows.deployments import prefect_yaml
 from treadle_flows.ports import free_ports
 from treadle_tasks import params, project
 
+LOGIN = "tests:of the cluster"
 BIN = Path(sys.executable).parent
 ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 IDENTITY = {
@@ -124,9 +127,10 @@ class Project:
 
 
 class Api:
-    def __init__(self, url):
+    def __init__(self, url, login=LOGIN):
         self.url = url
-        self._http = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        auth = tuple(login.split(":", 1))
+        self._http = httpx.Client(base_url=url, auth=auth, timeout=60, trust_env=False)
 
     def is_up(self):
         try:
@@ -210,6 +214,44 @@ class Api:
         wait_for(lambda: text in self.logs(run), f"{text!r} in the logs", 60, 0.5)
 
 
+class Up(Api):
+    """`treadle up` in a project, until the end of a `with` block."""
+
+    def __init__(self, project, port=None, **variables):
+        self.port = port or free_ports(1)[0]
+        self.log = project.control / f"up-{self.port}.log"
+        environment = project.environment | variables
+        with self.log.open("w") as output:
+            self.process = subprocess.Popen(
+                [BIN / "treadle", "up", "--port", str(self.port)],
+                cwd=project.root,
+                env=environment,
+                stdout=output,
+                stderr=output,
+            )
+        try:
+            wait_for(lambda: "started" in self.output or self.process.poll(), "the worker")
+            assert self.process.poll() is None, self.output
+            hint = re.search("`cat (.*)` prints", self.output)
+            self.login_file = hint and Path(*shlex.split(hint[1]))
+            own = environment.get("PREFECT_SERVER_API_AUTH_STRING")
+            self.login = own or self.login_file.read_text().strip()
+        except BaseException:
+            kill_tree(self.process)
+            raise
+        super().__init__(f"http://127.0.0.1:{self.port}/api", self.login)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        kill_tree(self.process)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+
 class Cluster(Api):
     """The server that `treadle up` starts, with quicker housekeeping, and separate workers."""
 
@@ -220,6 +262,8 @@ class Cluster(Api):
         self.environment = bare_environment(folder / "home") | {
             **variables,
             "PREFECT_API_URL": self.url,
+            "PREFECT_API_AUTH_STRING": LOGIN,
+            "PREFECT_SERVER_API_AUTH_STRING": LOGIN,
             "PREFECT_SERVER_UI_ENABLED": "false",
             "PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT2S",
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5",

@@ -147,8 +147,7 @@ def test_the_readme(tmp_path, environment):
     for name in ("sales.csv", "new.csv"):
         shutil.copy(sample, home / name)
 
-    second_terminal = f"cd {clone}\ntreadle up\nexport PREFECT_API_URL"
-    filled = {"export PREFECT_API_URL": second_terminal}
+    filled = {"prefect deployment run": f"cd {clone}\ntreadle up\nprefect deployment run"}
     output = follow("README.md", clone, environment, filled, skipped=["make test"])
 
     assert json.loads((clone / "reports/test.json").read_text())["accuracy"] > 0.8
@@ -174,10 +173,7 @@ def test_the_page_on_operations(tmp_path, environment, s3_server):
     filled = {
         **dict.fromkeys("67", "1"),
         "s3://BUCKET/PREFIX": s3_server.new_url(),
-        "treadle doctor": (
-            "git commit -qam Remote\ntreadle doctor\n"
-            f"export PREFECT_API_URL=http://127.0.0.1:$PORT/api\n{night}"
-        ),
+        "treadle doctor": f"git commit -qam Remote\ntreadle doctor\n{night}",
         "INPUT": "data/sample/houses.csv",
     }
     output = follow("docs/operations.md", project.root, project.environment, filled)

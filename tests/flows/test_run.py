@@ -9,12 +9,12 @@ import socket
 import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
 
-from tests.flows.cluster import BIN, Api, Project, bare_environment, wait_until_gone
+from tests.flows.cluster import BIN, Project, Up, bare_environment, wait_until_gone
 from tests.support.processes import kill_tree, wait_for
-from treadle_flows.ports import free_ports
 from treadle_tasks import layout
 
 
@@ -68,7 +68,7 @@ def test_a_failed_stage_gives_its_cause_once(trained, tmp_path):
     assert done.stdout.count("nowhere") == 1 and "Traceback" not in done.stdout
 
 
-def test_killing_the_flow_leaves_no_process_and_the_next_run_resumes(trained, tmp_path):
+def test_a_runs_server_is_closed_and_a_kill_leaves_no_process_and_loses_nothing(trained, tmp_path):
     shutil.copytree(trained.root, tmp_path / "copy")
     project = Project(tmp_path / "copy", trained.environment)
     lock = (project.root / "dvc.lock").read_text()
@@ -80,6 +80,12 @@ def test_killing_the_flow_leaves_no_process_and_the_next_run_resumes(trained, tm
     try:
         wait_for(lambda: project.notes("killed", "slow"), "the second epoch")
         family = psutil.Process(flow.pid).children(recursive=True)
+        sockets = psutil.Process(flow.pid).net_connections()
+        (port,) = (one.laddr.port for one in sockets if one.status == psutil.CONN_LISTEN)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http:
+            assert http.post("/api/flow_runs/filter").status_code == 401
+            foreign = {"Origin": "http://site.example"}
+            assert http.get("/api/health", headers=foreign).status_code == 403
         flow.kill()
         wait_until_gone(family)
     finally:
@@ -91,25 +97,15 @@ def test_killing_the_flow_leaves_no_process_and_the_next_run_resumes(trained, tm
 
 
 def test_up_serves_deployed_runs_and_stops_cleanly(trained):
-    (port,) = free_ports(1)
-    api, log = Api(f"http://127.0.0.1:{port}/api"), trained.control / "up.log"
     deployments = trained.root / "prefect.yaml"
     deployments.write_text(deployments.read_text().replace('- name: "my toy"', "- name: it's new"))
     status = trained.command("git", "status", "--porcelain").stdout
     files = {name: (trained.root / name).read_bytes() for name in ("params.yaml", "dvc.lock")}
-    with log.open("w") as output:
-        up = subprocess.Popen(
-            [BIN / "treadle", "up", "--port", str(port)],
-            cwd=trained.root,
-            env=trained.environment,
-            stdout=output,
-            stderr=output,
-        )
-    try:
-        wait_for(lambda: "started" in log.read_text() or up.poll() is not None, "the worker")
-        hint = shlex.split(re.search("prefect deployment run.*", log.read_text())[0])
+    with Up(trained) as api:
+        up = api.process
+        hint = shlex.split(re.search("prefect deployment run.*", api.output)[0])
         overrides = 'overrides={"trainer.max_epochs": 1}'
-        watched = trained.command(*hint, "-p", overrides, PREFECT_API_URL=api.url)
+        watched = trained.command(*hint, "-p", overrides)
         assert "Completed" in watched.stdout
         deployment = {"any_": [api.get("/deployments/name/train/it's new")["id"]]}
         (run,) = api.runs(deployment_id=deployment)
@@ -129,11 +125,15 @@ def test_up_serves_deployed_runs_and_stops_cleanly(trained):
 
         family = psutil.Process(up.pid).children(recursive=True)
         up.send_signal(signal.SIGINT)
-        assert up.wait(120) == 0 and "Traceback" not in log.read_text()
+        assert up.wait(120) == 0 and "Traceback" not in api.output
         wait_until_gone(family)
-    finally:
-        kill_tree(up)
 
+    password = api.login.partition(":")[2]
+    files_made = [path for path in trained.root.parent.rglob("*") if path.is_file()]
+    assert [path for path in files_made if password.encode() in path.read_bytes()] == [
+        api.login_file
+    ]
+    assert password not in watched.stdout + report + trained.first_output
     assert trained.command("git", "status", "--porcelain").stdout == status
     assert {name: (trained.root / name).read_bytes() for name in files} == files
     (model,) = trained.models()

@@ -41,8 +41,7 @@ def main(
         from treadle_flows.local import train_in_place
 
         if server and not url:
-            server.wait_until_ready()
-            address.use(server.url)
+            server.connect()
         train_in_place(project, stages)
         _summarise(root)
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import shlex
+import socket
 
-from treadle import storage
 from treadle_flows.runs.checkout import Checkout
-from treadle_flows.scheduling import address
+from treadle_flows.scheduling import address, login
+from treadle_flows.scheduling.announcements import HOST
 from treadle_flows.scheduling.server import Server
 from treadle_tasks import params
 
@@ -23,20 +24,14 @@ def main(*, port: int = 4200) -> None:
     with Server(port) as server:
         from treadle_flows.scheduling import devices, registration, worker
 
-        server.wait_until_ready()
-        address.use(server.url)
+        is_default = address.configured_url() in (None, "", server.url)
+        server.connect(checkout.root)
         for line in registration.register(checkout):
             print(f"Deployed {line}.")
         has_gpus = devices.visible().are_gpus
         ours = checkout.deployments.by_flow
         pools = sorted({one.pool for flow, one in ours.items() if flow != "fit" or has_gpus})
-        train = shlex.quote(checkout.deployments.address("train"))
-        print(
-            f"\nThe UI is at {server.address}. To start a run from another terminal:\n\n"
-            f"  export {address.URL_VARIABLE}={server.url}\n"
-            f"  prefect deployment run {train} --watch\n",
-            flush=True,
-        )
+        print(_directions(server, checkout.deployments.address("train"), is_default), flush=True)
 
         async def keep_server_up() -> None:
             while True:
@@ -44,8 +39,28 @@ def main(*, port: int = 4200) -> None:
                 if server.restart_if_ended():
                     print("The server had stopped, and is starting again.", flush=True)
 
-        storage.write_bytes(address.ANNOUNCEMENT, server.url.encode())
-        try:
-            worker.serve(pools, keep_server_up)
-        finally:
-            storage.remove(address.ANNOUNCEMENT)
+        worker.serve(pools, keep_server_up)
+
+
+def _directions(server: Server, deployment: str, is_default: bool) -> str:
+    from prefect.settings import get_current_settings
+
+    settings = get_current_settings()
+    if settings.server.api.auth_string:
+        source = "your PREFECT_SERVER_API_AUTH_STRING"
+    else:
+        source = f"what `cat {shlex.quote(str(login.path(settings.home)))}` prints"
+    export = f"export {address.URL_VARIABLE}={server.url}"
+    first = "" if is_default else f"  {export}    # your settings name another server\n"
+    return f"""
+To start a run, in another terminal in this folder:
+
+{first}  prefect deployment run {shlex.quote(deployment)} --watch
+
+In another folder:   {export}
+In a browser:        {server.address}
+On another machine:  ssh -N -L {server.port}:{HOST}:{server.port} {socket.gethostname()}
+                     {export} PREFECT_API_AUTH_STRING=LOGIN
+
+The browser's password, and LOGIN, is {source}.
+"""

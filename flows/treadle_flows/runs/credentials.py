@@ -7,11 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from treadle_flows.runs.remote import dvc_config
+from treadle_flows.scheduling import login
 
 _NAMES = (
     *(".aws", ".ssh", ".kube", ".docker", ".prefect", ".env*", "*.env", "*.pem"),
     *(".netrc", ".pypirc", ".npmrc", ".pgpass", ".boto", ".s3cfg", ".git-credentials"),
-    *("id_rsa", "id_ecdsa", "id_ed25519", "prefect.yaml", "prefect.toml"),
+    *("id_rsa", "id_ecdsa", "id_ed25519", "prefect.yaml", "prefect.toml", login.FOLDER),
 )
 _is_private_name = re.compile("|".join(map(fnmatch.translate, _NAMES))).match
 

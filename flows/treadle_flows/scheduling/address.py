@@ -5,27 +5,22 @@ from typing import Any
 from urllib.parse import unquote
 
 from treadle.errors import ConfigurationError
-from treadle_tasks import layout
 
 URL_VARIABLE = "PREFECT_API_URL"
-
-ANNOUNCEMENT = layout.WORK / "server.url"
-"""Where a running `treadle up` leaves its address for other commands in the project."""
 
 
 def configured_url() -> str | None:
     """The server named by Prefect's own settings: a variable, a profile or prefect.toml."""
-    from prefect.settings import get_current_settings
+    from prefect.settings.models.api import APISettings
 
-    return get_current_settings().api.url
+    return APISettings().url
 
 
 def connect() -> str:
     """The URL of a server that answers: the configured one, or else that of `treadle up`."""
-    url = configured_url()
-    if url is None and ANNOUNCEMENT.exists():
-        url = ANNOUNCEMENT.read_text().strip()
-    if url is None:
+    from prefect.settings import get_current_settings
+
+    if not (url := get_current_settings().api.url):
         raise ConfigurationError(
             f"No Prefect server is configured. Set {URL_VARIABLE}, or start one with `treadle up`."
         )
@@ -49,16 +44,20 @@ def use(url: str) -> str:
     updates: dict[Any, str] = {PREFECT_API_URL: url}
     if login:
         updates[PREFECT_API_AUTH_STRING] = unquote(login)
-    os.environ.update({setting.name: value for setting, value in updates.items()})
     # Prefect's background threads share this object, but would not see temporary settings.
     context = get_settings_context()
     vars(context)["settings"] = context.settings.copy_with_update(updates)
+    api = context.settings.api
+    os.environ[URL_VARIABLE] = api.url or url
+    if api.auth_string:  # A run's command may be another Python, which has no Treadle to find it.
+        os.environ[PREFECT_API_AUTH_STRING.name] = api.auth_string.get_secret_value()
     try:
         client().read_work_pools(limit=1)
     except httpx.HTTPStatusError as error:
         status = error.response.status_code
         remedy = (
-            "Set PREFECT_API_AUTH_STRING (PREFECT_API_KEY for Prefect Cloud)."
+            "Set PREFECT_API_AUTH_STRING (PREFECT_API_KEY for Prefect Cloud). "
+            "For your own `treadle up`, it is enough to have the same PREFECT_HOME."
             if status in (401, 403)
             else f"Check {URL_VARIABLE}; it usually ends in /api."
         )

@@ -4,11 +4,14 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Self
 
 from treadle.errors import ConfigurationError
+from treadle_flows.scheduling import address, login
+from treadle_flows.scheduling.announcements import HOST, Announcement, announced
 
-_HOST = "127.0.0.1"
 _PROGRAM = f"{__package__}.server_process"
 
 
@@ -18,25 +21,40 @@ class Server:
     def __init__(self, port: int = 0, embedded: bool = False) -> None:
         """An embedded server only records runs: it has no UI, schedules or automations."""
         try:
-            self._socket = socket.create_server((_HOST, port))
+            self._socket = socket.create_server((HOST, port))
         except (OSError, OverflowError) as error:
             raise ConfigurationError(
                 f"Cannot listen on port {port}: {error}. Choose another with --port."
             ) from None
-        self.address = f"http://{_HOST}:{self._socket.getsockname()[1]}"
+        self.port: int = self._socket.getsockname()[1]
+        self.address = f"http://{HOST}:{self.port}"
         self.url = f"{self.address}/api"
         self._embedded = embedded
+        self._announcement = ExitStack()
         self._start()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._socket:
+        with self._socket, self._announcement:
             self._process.communicate()
 
-    def wait_until_ready(self) -> None:
-        """Block until the server answers."""
+    def connect(self, project: Path | None = None) -> None:
+        """Let this account's programs in, and use the server as soon as it answers.
+
+        In the folder `project`, they use it too unless their settings name another.
+        """
+        from prefect.settings import get_current_settings
+
+        settings = get_current_settings()
+        folder = str(project) if project else None
+        server = Announcement(self.port, login.for_server(settings), folder)
+        self._wait_until_ready()
+        self._announcement.enter_context(announced(settings.home, server))
+        address.use(self.url)
+
+    def _wait_until_ready(self) -> None:
         import httpx
 
         while self._process.poll() is None:
@@ -61,7 +79,8 @@ class Server:
     def _start(self) -> None:
         variables = {
             "PREFECT_API_URL": self.url,
-            "PREFECT_SERVER_UI_API_URL": self.url,
+            "PREFECT_SERVER_UI_API_URL": "/api",  # The page's own origin, also through a tunnel.
+            "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": self.address,
             "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
         }
         if self._embedded:
