@@ -7,6 +7,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/garbage.py
+      - tasks/treadle_tasks/integrity
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/readers
@@ -25,6 +26,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/garbage.py
+      - tasks/treadle_tasks/integrity
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/splitting
@@ -44,6 +46,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/garbage.py
+      - tasks/treadle_tasks/integrity
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
@@ -70,6 +73,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/garbage.py
+      - tasks/treadle_tasks/integrity
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
@@ -93,6 +97,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/garbage.py
+      - tasks/treadle_tasks/integrity
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes

@@ -14,6 +14,10 @@ class StageError(TreadleError, RuntimeError):
     """A stage cannot run, or cannot vouch for its result."""
 
 
+class DamageError(StageError):
+    """Something from DVC's cache or a remote does not match its hash, or is gone."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known name, or else the first few of them."""
     names = list(known)

@@ -6,6 +6,7 @@ STAGES = ("prepare_data", "setup", "fit", "validate", "test")
 
 PARAMS = Path("params.yaml")
 PIPELINE = Path("dvc.yaml")
+LOCK = Path("dvc.lock")
 VERSION_PIN = Path("treadle.version")
 SOURCE_COPY = Path("data/source")
 SOURCE_PIN = Path("data/source.dvc")

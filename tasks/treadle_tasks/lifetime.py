@@ -24,6 +24,14 @@ def end_with_parent() -> None:
     threading.Thread(target=_watch, args=(parents,), name="parent-watch", daemon=True).start()
 
 
+def is_alive(process: psutil.Process) -> bool:
+    """Waiting with psutil would reap a child, and its parent would read its status as success."""
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
 def _watch(parents: dict[psutil.Process, int]) -> None:
     with contextlib.suppress(psutil.Error):
         while all(process.ppid() == parent for process, parent in parents.items()):

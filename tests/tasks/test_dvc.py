@@ -9,9 +9,12 @@ import pandas as pd
 import pytest
 from ruamel.yaml import YAML
 
+from tests.support.damage import cached, damage, damaged_objects, largest
 from tests.support.manual import CHECKOUT
+from tests.tasks.pipelines import edited_stage
 from tests.tasks.projects import change, command, create, figures, run_stages
 from treadle import storage
+from treadle_flows.deployments import prefect_yaml
 from treadle_tasks import layout, params, project
 from treadle_tasks.data import Prepared
 from treadle_tasks.usage.prediction import predict
@@ -22,6 +25,16 @@ IMPORTS = {"PYTHONPROFILEIMPORTTIME": "1"}
 
 def stale(root):
     return set(json.loads(command(root, "dvc", "status", "--json").splitlines()[-1]))
+
+
+def treadle_run(root, tmp_path, **options):
+    home = {"HOME": str(tmp_path), "PREFECT_HOME": str(tmp_path / "prefect")}
+    return command(root, "treadle", "run", **options, **home)
+
+
+def listing_of(root, stage):
+    name = YAML(typ="safe").load(root / "dvc.lock")["stages"][stage]["outs"][0]["md5"]
+    return root / ".dvc/cache/files/md5" / name[:2] / name[2:]
 
 
 def imported(output):
@@ -36,6 +49,7 @@ def commit(root):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     root = create(tmp_path_factory.mktemp("dvc"), "table", overrides={"trainer.max_epochs": 2})
+    (root / "prefect.yaml").write_text(prefect_yaml("test"))
     command(root, "dvc", "repro")
     commit(root)
     return root
@@ -102,6 +116,109 @@ def test_a_changed_source_or_version_is_noticed(root):
     assert stale(root) == {"prepare_data"}
     (root / "treadle.version").write_text("9\n")
     assert stale(root) == set(layout.STAGES)
+
+
+def test_a_damaged_array_from_the_cache_stops_the_stage_and_is_made_again(root):
+    array = largest(root / layout.PREPARED)
+    sound = array.read_bytes()
+    damage(cached(root, array))
+    shutil.rmtree(root / layout.PREPARED)
+    params.write_overrides(root, {"split.seed": 1})
+    assert "was damaged. Run `dvc repro`" in command(root, "dvc", "repro", "setup", ok=False)
+    assert command(root, "dvc", "repro", "setup").count("Running stage") == 2
+    assert array.read_bytes() == sound and not damaged_objects(root / ".dvc/cache")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("links", ["copy", "hardlink", "symlink"])
+def test_treadle_run_makes_again_whatever_is_damaged_in_the_cache(root, tmp_path, links):
+    command(root, "dvc", "config", "cache.type", links)
+    lock, outputs = (root / "dvc.lock").read_bytes(), [largest(root / layout.PREPARED)]
+    outputs.append(root / layout.MODEL)
+    sound = [path.read_bytes() for path in outputs]
+    for path in outputs:
+        damage(cached(root, path))
+        path.unlink()
+    command(root, "dvc", "checkout")  # DVC takes them for sound.
+    damage(listing_of(root, "setup"))
+    treadle_run(root, tmp_path)
+    assert [path.read_bytes() for path in outputs] == sound
+    assert (root / "dvc.lock").read_bytes() == lock and not damaged_objects(root / ".dvc/cache")
+
+
+@pytest.mark.soak
+def test_a_listing_with_a_wrong_name_is_not_locked_as_the_output(root):
+    listing, lock = listing_of(root, "prepare_data"), (root / "dvc.lock").read_bytes()
+    listing.chmod(0o644)
+    listing.write_text(listing.read_text().replace("options.json", "optionr.json"))
+    listing.chmod(0o444)
+    shutil.rmtree(root / layout.PREPARED)
+    assert "was damaged. Run `dvc repro`" in command(root, "dvc", "repro", "setup", ok=False)
+    command(root, "dvc", "repro", "setup")
+    assert (root / "dvc.lock").read_bytes() == lock
+
+
+@pytest.mark.soak
+def test_damaged_added_data_is_restored_from_the_remote_or_else_left_alone(root, tmp_path):
+    rows = root / "data/sample/houses.csv"
+    sound = rows.read_bytes()
+    command(root, "git", "rm", "-r", "--cached", "--quiet", "data/sample")
+    command(root, "dvc", "add", "data/sample")
+    command(root, "dvc", "remote", "add", "store", tmp_path / "remote")
+    command(root, "dvc", "push", "--remote=store", "data/sample.dvc")
+    damage(cached(root, rows))
+    rows.unlink()
+    command(root, "dvc", "checkout")
+    for _ in range(2):
+        output = command(root, "dvc", "repro", "--force", "-s", "prepare_data", ok=False)
+        assert "houses.csv is damaged, and DVC has no sound copy" in output and rows.exists()
+    command(root, "dvc", "remote", "default", "store")
+    assert "has been restored" in command(root, "dvc", "repro", "--force", "-s", "prepare_data")
+    assert rows.read_bytes() == sound and len(Prepared(root / layout.PREPARED)) == 2000
+
+
+@pytest.mark.soak
+def test_a_damaged_copy_of_an_s3_source_is_downloaded_again(root, s3_url):
+    storage.copy(root / "data/sample/houses.csv", f"{s3_url}/houses.csv")
+    change(root, {"data.source": s3_url})
+    rows = root / layout.SOURCE_COPY / "houses.csv"
+    damage(cached(root, rows))
+    rows.unlink()
+    command(root, "dvc", "checkout", layout.SOURCE_PIN)
+    for _ in range(2):
+        assert "treadle refresh" in command(root, "dvc", "repro", "prepare_data", ok=False)
+    command(root, "treadle", "refresh")
+    command(root, "dvc", "repro", "prepare_data")
+    assert rows.read_bytes() == (root / "data/sample/houses.csv").read_bytes()
+
+
+LATE_CHANGES = {
+    "rows": "echo 2025-01-01,hills,80,3,1990,no,250000 >> data/sample/houses.csv",
+    "value": "echo 'limit: 2' > mine.yaml",
+}
+
+
+@pytest.mark.parametrize(
+    ("late", "way"),
+    [
+        ("rows", "dvc"),
+        pytest.param("value", "dvc", marks=pytest.mark.soak),
+        *(pytest.param(late, "treadle", marks=pytest.mark.soak) for late in LATE_CHANGES),
+    ],
+)
+def test_a_change_after_the_stages_process_has_ended_leaves_it_stale(root, tmp_path, late, way):
+    (root / "mine.yaml").write_text("limit: 1\n")
+    (root / "once").touch()
+    with edited_stage(root, "prepare_data") as stage:
+        stage["cmd"] += f" && if [ -e once ]; then rm once; {LATE_CHANGES[late]}; fi"
+        stage["params"].append({"mine.yaml": ["limit"]})
+    if way == "dvc":
+        assert "changed as it ended" in command(root, "dvc", "repro", "prepare_data")
+    else:
+        assert "changed while it ran" in treadle_run(root, tmp_path, ok=False)
+    assert "prepare_data" in stale(root)
+    assert "Running stage" in command(root, "dvc", "repro", "prepare_data")  # Not the run cache.
+    assert len(Prepared(root / layout.PREPARED)) == 2000 + (late == "rows")
 
 
 def test_metrics_and_plots_show(root):

@@ -12,9 +12,13 @@ import psutil
 import pytest
 
 from tests.support.processes import is_alive, kill_tree, wait_for
+from tests.tasks.pipelines import edited_stage
 from tests.tasks.projects import change, command, create, environment, figures, run_stages
 from treadle import checkpoint, storage
-from treadle_tasks import layout
+from treadle_tasks import layout, params
+from treadle_tasks.integrity.inputs import of_stage
+from treadle_tasks.stages import resume
+from treadle_tasks.stages.runner import Job
 
 # 100 steps, five an epoch. It counts them, and waits at one while a file tells it to.
 COUNTING_MODEL = """
@@ -146,6 +150,58 @@ def test_changed_parameters_code_or_data_start_afresh(root, tmp_path):
         (changed / "steps").write_text("")
         assert "Resuming" not in command(changed, "treadle", "stage", "fit")
         assert len((changed / "steps").read_text()) == 100
+
+
+def test_state_is_keyed_on_all_that_dvc_lists(root, monkeypatch):
+    texts = {"mine.yaml": "noise: 1\nother: 1\n", "vars.yaml": "size: 1\nfile: a.txt\n"}
+    for name, text in {**texts, "a.txt": "", "b.txt": "", "whole.json": '{"a": 1}'}.items():
+        (root / name).write_text(text)
+    with edited_stage(root, "fit") as stage:
+        stage["vars"] = ["vars.yaml"]
+        stage["cmd"] = "SIZE=${size} " + stage["cmd"]
+        stage["deps"].append("${file}")
+        stage["params"] += [{"mine.yaml": ["noise"]}, {"whole.json": None}, "promotion.keep"]
+    change(root, {"promotion.keep": 10})
+    monkeypatch.chdir(root)
+
+    def folder():
+        with of_stage("fit", []) as inputs:
+            return resume.folder_for(Job("fit", params.load(), inputs), "cpu")
+
+    first = folder()
+    for name, old, new, counts in [
+        ("mine.yaml", "noise: 1", "noise: 2", True),
+        ("mine.yaml", "other: 1", "other: 2", False),
+        ("whole.json", "1", "2", True),
+        ("vars.yaml", "size: 1", "size: 2", True),
+        ("vars.yaml", "a.txt", "b.txt", True),
+        ("a.txt", "", "x", True),
+        ("params.yaml", "keep: 10", "keep: 11", True),
+    ]:
+        text = (root / name).read_text()
+        (root / name).write_text(text.replace(old, new))
+        assert (folder() != first) == counts, (name, new)
+        (root / name).write_text(text)
+    assert folder() == first
+
+
+@pytest.mark.soak
+def test_a_value_in_a_users_own_params_file_starts_afresh_or_fails_the_stage(root):
+    (root / "mine.yaml").write_text("noise: 1\n")
+    with edited_stage(root, "fit") as stage:
+        stage["params"].append({"mine.yaml": ["noise"]})
+    with held_at(root, 10):
+        (root / "mine.yaml").write_text("noise: 2\n")
+        time.sleep(2)
+        (root / "mine.yaml").write_text("noise: 1\n")
+    assert "`noise` of mine.yaml" in (root / "log").read_text()
+    assert not (root / layout.RESUME).exists()
+    (root / "pid").unlink()
+    with held_at(root, 60) as (_, stage):
+        wait_until_saved(root, 60)
+        stage.kill()
+    (root / "mine.yaml").write_text("noise: 2\n")
+    assert finish(root) == (None, 100)
 
 
 def test_an_edit_during_the_stage_fails_it(root):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from treadle.storage import StorageUnavailableError
-from treadle_tasks.errors import StageError
+from treadle_tasks.errors import DamageError, StageError
 
 ERROR_PREFIX = "error: "
 _EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception): ")
@@ -111,6 +111,8 @@ def _result(reply: dict[str, Any], output: list[str]) -> Any:
     match reply:
         case {"unavailable": message}:
             raise StorageUnavailableError(message)
+        case {"damage": message}:
+            raise DamageError(message)
         case {"error": message}:
             raise StageError(message)
         case {"failed_stage": stage, "status": -9 | 137}:

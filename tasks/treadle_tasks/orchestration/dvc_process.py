@@ -14,6 +14,9 @@ import psutil
 from treadle.errors import TreadleError
 from treadle.storage import StorageUnavailableError
 from treadle_tasks import garbage
+from treadle_tasks.errors import DamageError
+from treadle_tasks.integrity.changes import DRIVEN
+from treadle_tasks.lifetime import is_alive
 
 # Prefect kills a cancelled run after 30 s, and the saved state has yet to be mirrored.
 _SAVE_SECONDS = 20
@@ -22,6 +25,7 @@ _SAVE_SECONDS = 20
 def main(marker: str) -> None:
     """Serve the parent. Stages inherit the output pipe, but not the requests."""
     garbage.collect_rarely()
+    os.environ[DRIVEN] = "1"
     pipe = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -56,20 +60,12 @@ def _stop_stage() -> None:
         with suppress(psutil.NoSuchProcess):
             child.terminate()
     for _ in range(_SAVE_SECONDS * 20):
-        if not any(map(_is_alive, tree)):
+        if not any(map(is_alive, tree)):
             return
         threading.Event().wait(0.05)
     for process in tree:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    # Waiting with psutil would reap the stage, and DVC would then read its status as success.
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _explain(error: BaseException) -> dict[str, Any]:
@@ -81,6 +77,8 @@ def _explain(error: BaseException) -> dict[str, Any]:
         return {"failed_stage": error.stage, "status": error.status}
     if isinstance(error, StorageUnavailableError):
         return {"unavailable": str(error)}
+    if isinstance(error, DamageError):
+        return {"damage": str(error)}
     if isinstance(error, TreadleError):
         return {"error": str(error)}
     causes = [str(error) if isinstance(error, DvcException) else repr(error)]

@@ -4,12 +4,13 @@ import logging
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dvc.exceptions import ReproductionError
+from dvc.exceptions import DvcException, ReproductionError
 from dvc.repo import Repo
 from dvc.repo.reproduce import get_active_graph, plan_repro
 from dvc.stage.cache import RunCacheNotFoundError
@@ -18,8 +19,13 @@ from dvc.stage.loader import StageLoader
 from dvc.stage.serialize import to_single_stage_lockfile
 from dvc.utils import dict_sha256
 
+from treadle.errors import TreadleError
 from treadle_tasks import layout, project
-from treadle_tasks.errors import StageError
+from treadle_tasks.errors import DamageError, StageError, listing
+from treadle_tasks.integrity import added, transfer
+from treadle_tasks.integrity.cache import Cache, opened
+from treadle_tasks.integrity.hashes import files_under
+from treadle_tasks.integrity.inputs import Inputs, files_of
 
 
 class CommandFailedError(Exception):
@@ -31,7 +37,7 @@ class CommandFailedError(Exception):
 
 
 class Operations:
-    """Arguments and results are JSON values."""
+    """Arguments and results are JSON values. A remote is a section of DVC's configuration."""
 
     def __init__(self) -> None:
         self._visited: set[str] = set()
@@ -48,7 +54,7 @@ class Operations:
         with Repo() as repo:
             start = repo.stage.get_target(stage)
             order = plan_repro(get_active_graph(repo.index.graph), [start])[:-1]
-            names = [one.addressing for one in order if not (one.frozen or _is_linked(one))]
+            names = [one.addressing for one in order if not one.frozen]
         for name in names:
             if name not in self._visited:
                 self.reproduce(name)
@@ -56,12 +62,15 @@ class Operations:
     def reproduce(self, stage: str) -> None:
         """Run one stage if it is stale and not in the run cache."""
         try:
-            with Repo() as repo:
-                repo.reproduce(stage, single_item=True, interactive=False)
+            with opened() as cache:
+                checked = partial(_reproduce, cache)
+                cache.repo.reproduce(stage, single_item=True, interactive=False, repro_fn=checked)
         except ReproductionError as error:
             if isinstance(error.__cause__, StageCmdFailedError):
                 status = re.search(r"-?\d+$", str(error.__cause__))
                 raise CommandFailedError(stage, int(status[0]) if status else 1) from None
+            if isinstance(error.__cause__, TreadleError):
+                raise error.__cause__ from None
             raise
         self._visited.add(stage)
 
@@ -104,7 +113,7 @@ class Operations:
         with _stage(stage) as (repo, loaded):
             for dep in loaded.deps:
                 _, out = repo.index.outs_trie.longest_prefix(dep.fs.parts(dep.fs_path))
-                is_cached = out is not None and out.use_cache and not _is_linked(out.stage)
+                is_cached = out is not None and transfer.travels(out)
                 needs["cached" if is_cached else "files"].append(dep.def_path)
         return needs
 
@@ -116,14 +125,17 @@ class Operations:
 
     def launch(self, stage: str, launcher: list[str], record: bool) -> None:
         """Run the stage's command under a launcher, and lock its outputs if it succeeds."""
-        with _stage(stage) as (_, loaded):
+        with opened() as cache, cache.repo.lock:
+            loaded = cache.repo.stage.get_target(stage)
             command = loaded.cmd if isinstance(loaded.cmd, str) else " && ".join(loaded.cmd)
-        # bash gives its place to a single command, so signals reach the stage itself.
-        if status := subprocess.call([*launcher, "bash", "-c", command]):
-            raise CommandFailedError(stage, status)
-        if record:
-            with Repo() as repo:
-                repo.commit(stage, force=True)
+            _guard(cache, loaded)
+            # bash gives its place to a single command, so signals reach the stage itself.
+            if status := subprocess.call([*launcher, "bash", "-c", command]):
+                raise CommandFailedError(stage, status)
+            if record:
+                loaded.save()
+                loaded.commit()
+                loaded.dump(update_pipeline=False)
 
     def score(self, outputs: dict[str, str]) -> None:
         """Score checkpoints on the test split, all at once, each into its file."""
@@ -150,28 +162,130 @@ class Operations:
             repo.stage_cache.save(loaded)
         self._visited.add(stage)
 
-    def push(
-        self, targets: list[str] | None, remote: dict[str, Any], commits: list[str] | None = None
-    ) -> None:
-        """Upload outputs; `remote` is a section of DVC's configuration, kept off the disk."""
-        with Repo(config={"remote": {"treadle": remote}}) as repo, _quietly():
-            repo.push(targets, remote="treadle", revs=commits, workspace=not commits)
+    def objects(self) -> list[str]:
+        """The names of all objects that the five stages read or wrote."""
+        with opened() as cache:
+            outs = _outs_of_pipeline(cache.repo)
+            _require(outs, transfer.secure)
+            return sorted({name for out in outs for name in transfer.objects_of(out)})
 
-    def fetch(self, commit: str, remote: dict[str, Any]) -> None:
-        """Download a commit's data and outputs into the cache."""
-        with Repo(config={"remote": {"treadle": remote}}) as repo, _quietly():
-            repo.fetch(remote="treadle", revs=[commit], workspace=False)
+    def push(self, targets: list[str] | None, remote: dict[str, Any]) -> None:
+        """Upload outputs; with no targets, those of the five stages and of all before them."""
+        with opened(remotes=[remote]) as cache:
+            outs = _outs(cache.repo, targets) if targets else _outs_of_pipeline(cache.repo)
+            _require(outs, partial(transfer.upload, *cache.remotes))
+
+    def push_present(self, remote: dict[str, Any], commits: list[str] | None = None) -> None:
+        """Upload whatever the cache has of the outputs of some commits, or of the workspace."""
+        with opened(remotes=[remote]) as cache:
+            (target,) = cache.remotes
+            for _ in cache.repo.brancher(revs=commits, workspace=not commits):
+                # One old experiment that cannot be read must not hold back the others.
+                with suppress(*([DvcException] if commits else [])):
+                    for out in filter(transfer.travels, cache.repo.index.outs):
+                        transfer.upload(target, out)
+
+    def fetch(self, commit: str, remotes: list[dict[str, Any]]) -> list[str]:
+        """Download a commit's data and outputs; returns what the five stages still lack."""
+        with opened(remotes=remotes) as cache:
+            assert cache.remotes  # Read now, since a commit has a configuration of its own.
+            with cache.repo.switch(commit):
+                outs = filter(transfer.travels, cache.repo.index.outs)
+                lacking = {out.fs_path for out in outs if not transfer.download(cache, out)}
+                needed = _outs_of_pipeline(cache.repo)
+                return [_path(out) for out in needed if out.fs_path in lacking]
 
     def pull(self, targets: list[str], remote: dict[str, Any]) -> None:
         """Download outputs and put them in place."""
-        with Repo(config={"remote": {"treadle": remote}}) as repo, _quietly():
-            repo.pull(targets, remote="treadle", force=True)
+        with opened(remotes=[remote]) as cache, _quietly():
+            outs = _outs(cache.repo, targets)
+            _require(outs, partial(transfer.download, cache))
+            cache.repo.checkout(targets, force=True)
+            cache.accept(outs)
+
+    def record_added(
+        self, project: str, folder: str, wanted: list[str], remote: dict[str, Any]
+    ) -> dict[str, list[str]]:
+        """See `added.record`."""
+        with opened(project, [remote]) as cache, _quietly():
+            return added.record(cache, Path(folder), wanted)
+
+    def unsaved(self, commit: str) -> list[str]:
+        """The files that checking out a commit's outputs may replace, and the cache lacks."""
+        with opened() as cache:
+            repo = cache.repo
+            with repo.switch(commit):
+                theirs = [(_path(out), out.cache) for out in repo.index.outs if out.use_cache]
+            ours = [(_path(out), out.cache) for out in repo.index.outs if out.use_cache]
+            return [
+                file
+                for path, objects in dict(theirs + ours).items()
+                for file in files_under([path])
+                if not cache.has(objects, cache.hashes.of(file, objects.hash_name))
+                and not repo.dvcignore.is_ignored_file(str(Path(file).absolute()))
+            ]
+
+
+def _reproduce(cache: Cache, stage: Any, **options: object) -> Any:
+    """DVC's step for one stage, with its inputs and outputs checked."""
+    files = files_of(stage)
+    cache.note(files)
+    cache.verify(files)
+    for out in stage.outs:
+        with suppress(*([DamageError] if stage.cmd else [])):  # It is about to be made again.
+            cache.verify(files_under([out.fs_path]))
+    run = stage.run
+
+    def run_guarded(**options: object) -> None:
+        _guard(cache, stage)
+        run(**options)
+        cache.accept(stage.outs)
+
+    stage.run = run_guarded
+    if result := stage.reproduce(**options):
+        stage.dump(update_pipeline=False)
+    return result
+
+
+def _guard(cache: Cache, stage: Any) -> None:
+    """Let DVC record the stage only if its inputs stay as they now are until it has hashed them."""
+    inputs, save_outs = Inputs(cache, stage), stage.save_outs
+
+    def check_and_save_outs(**options: object) -> None:
+        inputs.changes().refuse(stage.addressing)
+        save_outs(**options)
+        cache.accept(stage.outs)
+
+    stage.save_outs = check_and_save_outs  # It comes after the inputs and before the run cache.
+
+
+def _outs(repo: Any, targets: list[str]) -> list[Any]:
+    found = (one for target in targets for one in repo.stage.collect_granular(target))
+    outs = (out for one in found for out in one.stage.filter_outs(one.filter_info))
+    return [out for out in outs if out.use_cache]
+
+
+def _outs_of_pipeline(repo: Any) -> list[Any]:
+    ours = [one for one in repo.index.stages if getattr(one, "name", None) in layout.STAGES]
+    stages = plan_repro(get_active_graph(repo.index.graph), ours)
+    return [out for stage in stages for out in stage.outs if transfer.travels(out)]
+
+
+def _path(out: Any) -> str:
+    return str(out.fs.relpath(out.fs_path, out.repo.root_dir))
+
+
+def _require(outs: list[Any], action: Callable[[Any], bool]) -> None:
+    if lacking := [_path(out) for out in outs if not action(out)]:
+        raise DamageError(
+            f"There is no sound copy of {listing(lacking, 5)}: it is damaged or has been deleted."
+        )
 
 
 @contextmanager
 def _stage(name: str) -> Iterator[tuple[Any, Any]]:
-    with Repo() as repo, repo.lock:
-        yield repo, repo.stage.get_target(name)
+    with opened() as cache, cache.repo.lock:
+        yield cache.repo, cache.repo.stage.get_target(name)
 
 
 @contextmanager
@@ -181,10 +295,3 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _is_linked(stage: Any) -> bool:
-    """Whether this is added data seen through a link, which DVC would write through."""
-    paths = [Path(out.fs_path) for out in stage.outs]
-    root = Path(stage.repo.root_dir)
-    return not stage.cmd and any(not path.resolve().is_relative_to(root) for path in paths)

@@ -11,7 +11,7 @@ from treadle_tasks.project import files
 
 _COMMAND = 'PATH="$PATH:.venv/bin" treadle'
 _EVERY_STAGE = [
-    *("data", "dependencies.py", "garbage.py", "layout.py"),
+    *("data", "dependencies.py", "garbage.py", "integrity", "layout.py"),
     *("params", "stages/runner.py", "yaml_editing.py"),
 ]
 _EVALUATION = ["recipes", "reports", "scoring.py", "stages/evaluate.py"]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,10 @@ from treadle_tasks.project import files, samples
 from treadle_tasks.project.refreshing import refresh
 
 _DEPLOYMENTS = Path("prefect.yaml")
+_ID = """
+# Tells this project from others of its name, and says where its registry is. Clones share it.
+id: "{}"
+"""
 _ALSO_WRITTEN: tuple[str | Path, ...] = (
     ".git",
     ".dvc/tmp",
@@ -46,7 +51,7 @@ def create(
     texts = {
         layout.PARAMS: files.render("params.yaml", recipe=recipe, **options),
         layout.VERSION_PIN: f"{__version__}\n",
-        _DEPLOYMENTS: prefect_yaml,
+        _DEPLOYMENTS: prefect_yaml + _ID.format(uuid.uuid4().hex[:12]),
     }
     for name, template in files.FIXED_FILES.items():
         if not (root / name).exists():

@@ -45,17 +45,17 @@ def _pin_source(root: Path, source: str | None) -> list[str]:
     if pinned is None and (pin.exists() or copy.exists()):
         raise DataError(f"An S3 source is kept in {copy}, which is in use. Move that away first.")
 
-    from dvc.repo import Repo
+    from treadle_tasks.integrity.cache import opened
 
     before = pin.read_bytes() if pinned else None
     try:
-        with contextlib.chdir(root), Repo() as repo:
+        with contextlib.chdir(root), opened() as cache:
             if pinned == url:
-                repo.update([str(layout.SOURCE_PIN)])
+                cache.repo.update([str(layout.SOURCE_PIN)])
             else:
                 _drop_pin(root)
                 pin.parent.mkdir(exist_ok=True)
-                repo.imp_url(url, out=str(layout.SOURCE_COPY))
+                cache.repo.imp_url(url, out=str(layout.SOURCE_COPY))
     except Exception as error:  # DVC lets those of s3fs and botocore through
         if pinned != url:
             _drop_pin(root)  # a partial copy would block the next try

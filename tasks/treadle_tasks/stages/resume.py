@@ -12,12 +12,9 @@ from treadle_tasks.stages.runner import Job
 def folder_for(job: Job, device: str) -> Path:
     """A folder named after all that shapes the weights, so that only an equal fit resumes there.
 
-    File contents count and their places do not, so the folder can be taken to another machine.
+    The project's place does not count, so the folder can be taken to another machine.
     """
     sections = [job.params.record(name) for name in dependencies.SECTIONS[job.stage]]
-    settings = [__version__, sections, job.params.ranks, device]
+    settings = [__version__, sections, job.params.ranks, device, job.inputs.fingerprint()]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for path in job.input_files():
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
     return layout.RESUME / digest.hexdigest()[:20]

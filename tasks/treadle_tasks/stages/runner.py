@@ -6,20 +6,24 @@ import importlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ruamel.yaml import YAML
 
 from treadle import storage
 from treadle.version import __version__
 from treadle_tasks import dependencies, layout, lifetime, params
-from treadle_tasks.errors import DataError, StageError, listing
+from treadle_tasks.errors import DataError, StageError
+from treadle_tasks.integrity.witness import Witness
 from treadle_tasks.params import Params
 
+if TYPE_CHECKING:
+    from treadle_tasks.integrity.inputs import Inputs
+
 _MODULES = {"validate": "evaluate", "test": "evaluate"}
-_NOT_INPUTS = {"__pycache__", ".DS_Store", "Thumbs.db"}  # as in .dvcignore
 
 
 @dataclass
@@ -28,58 +32,68 @@ class Job:
 
     stage: str
     params: Params
-    inputs: list[Path]
-    staging: Path
+    inputs: "Inputs | Witness"
     unfinished: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    """Closed when resume state has become useless: on publishing, or if an input file changed."""
+    """Closed when resume state has become useless: on publishing, or if an input changed."""
+
+    @property
+    def staging(self) -> Path:
+        """Holds the outputs until they are published."""
+        return layout.WORK / "staging" / self.stage
 
     def output(self, path: Path) -> Path:
         """Where to write what is to be published as `path`."""
         (self.staging / path).parent.mkdir(parents=True, exist_ok=True)
         return self.staging / path
 
-    def input_files(self) -> list[Path]:
-        """Every file among the inputs, in a fixed order."""
-        found = [path for path in self.inputs if path.is_file()]
-        for folder in self.inputs:
-            for parent, folders, names in os.walk(folder, followlinks=True):
-                folders[:] = sorted(set(folders) - _NOT_INPUTS)
-                found += [Path(parent, name) for name in sorted(set(names) - _NOT_INPUTS)]
-        return found
-
 
 def run_as_process(stage: str) -> None:
     """Run a stage as all that this process does."""
-    lifetime.end_with_parent()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if stage not in ("prepare_data", "setup"):
         # OpenMP's long default spin makes a fit ten times slower when it has to share its cores.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
-        run(stage)
+        settings = params.load()
+        witness = Witness(stage, _needed(stage, settings))
+        lifetime.end_with_parent()
+        work = _work(stage)
+        witness.wait()
+        _run(work, Job(stage, settings, witness))
+        witness.published()
     except KeyboardInterrupt:
         print(f"The stage {stage} was interrupted.", file=sys.stderr)
         sys.exit(130)
 
 
 def run(stage: str) -> None:
-    """Run a stage in the working directory."""
+    """Run a stage in the working directory, and in this process alone."""
+    from treadle_tasks.integrity.inputs import of_stage
+
     settings = params.load()
-    job = Job(stage, settings, _inputs(stage, settings), layout.WORK / "staging" / stage)
-    before = _signatures(job)
-    work = importlib.import_module(f"treadle_tasks.stages.{_MODULES.get(stage, stage)}").run
-    if stage == "fit" and os.environ.get("RANK", "0") != "0":
+    with of_stage(stage, _needed(stage, settings)) as inputs:
+        _run(_work(stage), Job(stage, settings, inputs))
+
+
+def _work(stage: str) -> Callable[[Job], None]:
+    module = importlib.import_module(f"treadle_tasks.stages.{_MODULES.get(stage, stage)}")
+    work: Callable[[Job], None] = module.run
+    return work
+
+
+def _run(work: Callable[[Job], None], job: Job) -> None:
+    if job.stage == "fit" and os.environ.get("RANK", "0") != "0":
         work(job)  # one of a launcher's ranks; the first one publishes
         return
     with _staging(job):
         work(job)
-        _check_unchanged(job, before)
+        _check_unchanged(job)
         _publish(job.staging)
         job.unfinished.close()
 
 
-def _inputs(stage: str, settings: Params) -> list[Path]:
-    """The stage's dependencies, once it is certain that DVC watches all that it will read."""
+def _needed(stage: str, settings: Params) -> list[str]:
+    """What the stage will read, once it is certain that DVC watches it all."""
     if layout.VERSION_PIN.exists():
         pinned = layout.VERSION_PIN.read_text().strip()
         if pinned != __version__:
@@ -101,44 +115,31 @@ def _inputs(stage: str, settings: Params) -> list[Path]:
             is_made = path.parts[:1] in (("data",), ("models",), ("reports",))
             remedy = "Run `dvc repro` or `dvc pull`" if is_made else f"Check {layout.PARAMS}"
             raise DataError(f"The stage {stage} reads {path}, which does not exist. {remedy}.")
-    if not layout.PIPELINE.exists():
-        return needed
-    pipeline = dependencies.read_pipeline(Path(), YAML(typ="safe"))
-    declared = resolve(pipeline["stages"][stage].get("deps", []))
-    for path in needed:
-        if not any(path.is_relative_to(dependency) for dependency in declared):
-            raise StageError(
-                f"The stage {stage} reads {path}, which {layout.PIPELINE} does not list, so "
-                "changes to it would go unnoticed. Run `treadle refresh`, or `treadle run`."
-            )
-    return declared
+    if layout.PIPELINE.exists():
+        pipeline = dependencies.read_pipeline(Path(), YAML(typ="safe"))
+        declared = resolve(pipeline["stages"][stage].get("deps", []))
+        for path in needed:
+            if not any(path.is_relative_to(dependency) for dependency in declared):
+                raise StageError(
+                    f"The stage {stage} reads {path}, which {layout.PIPELINE} does not list, so "
+                    "changes to it would go unnoticed. Run `treadle refresh`, or `treadle run`."
+                )
+    return list(map(str, needed))
 
 
-def _signatures(job: Job) -> dict[Path, tuple[int, int, int]]:
-    found = {}
-    for path in job.input_files():
-        with contextlib.suppress(FileNotFoundError):
-            status = path.stat()
-            found[path] = (status.st_size, status.st_mtime_ns, status.st_ino)
-    return found
-
-
-def _check_unchanged(job: Job, before: dict[Path, tuple[int, int, int]]) -> None:
-    """DVC hashes a stage's inputs after it has run, so an edit meanwhile would falsify the lock."""
-    changed = sorted({str(path) for path, _ in before.items() ^ _signatures(job).items()})
-    if changed:
+def _check_unchanged(job: Job) -> None:
+    changes = job.inputs.changes()
+    sections = {(layout.PARAMS.name, name) for name in dependencies.SECTIONS[job.stage]}
+    # Our sections were read once, at the start. The user's code may read the rest at any time.
+    if changes.files or set(changes.values) - sections:
         job.unfinished.close()
     now = params.load()
-    changed += [
-        f"the section `{name}` of {layout.PARAMS}"
-        for name in dependencies.SECTIONS[job.stage]
+    changes.values.extend(
+        (file, name)
+        for file, name in sorted(sections)
         if getattr(now, name) != getattr(job.params, name)
-    ]
-    if changed:
-        raise StageError(
-            f"The inputs of {job.stage} changed while it ran: {listing(changed, 5)}. "
-            "Nothing was published; run it again."
-        )
+    )
+    changes.refuse(job.stage)
 
 
 @contextlib.contextmanager
