@@ -1,4 +1,4 @@
-"""prefect.yaml: the project's name and its deployments."""
+"""prefect.yaml: the project's name, id and deployments."""
 
 import json
 import re
@@ -26,6 +26,8 @@ class Deployments(NamedTuple):
 
     project: str
     by_flow: dict[str, Deployment]
+    id: str | None
+    """None in projects from before there were ids."""
 
     def of(self, flow: str) -> Deployment:
         """The deployment of `train`, `nightly` or `fit`."""
@@ -65,7 +67,12 @@ def read(root: Path) -> Deployments:
         ) from None
     if name is None or not str(name).strip(". ") or "/" in str(name):  # It names a folder.
         raise ConfigurationError(f"In {FILE}, set `name` to the project's name, with no slash.")
-    return Deployments(str(name), by_flow)
+    identifier = document.get("id")
+    if identifier is not None and not (
+        isinstance(identifier, str) and re.fullmatch(r"[\w-]*", identifier, re.ASCII)
+    ):
+        raise ConfigurationError(f"In {FILE}, `id` should be letters and digits, in quotes.")
+    return Deployments(str(name), by_flow, identifier)
 
 
 def _ours(entries: list[dict[str, Any]]) -> list[tuple[str, Deployment]]:

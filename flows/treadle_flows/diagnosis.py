@@ -12,10 +12,11 @@ from prefect.exceptions import ObjectNotFound
 from treadle.errors import TreadleError
 from treadle.version import __version__
 from treadle_flows import deployments
+from treadle_flows.failures import MAKE_ROOM
 from treadle_flows.promotion.notification import block_name
 from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.store import RUNS
-from treadle_flows.scheduling import address, devices, liveness
+from treadle_flows.scheduling import address, devices, liveness, registration
 from treadle_flows.scheduling.api import client, online_workers
 from treadle_flows.scheduling.dispatch import choose_pool
 from treadle_tasks import params
@@ -74,7 +75,7 @@ def _devices() -> Results:
 def _disk(root: Path) -> Results:
     free = shutil.disk_usage(root).free
     if free < _LOW_DISK_BYTES:
-        yield PROBLEM, f"Only {free >> 20} MB are free. Make room, for example with `dvc gc`."
+        yield PROBLEM, f"Only {free >> 20} MB are free. {MAKE_ROOM}"
     else:
         yield OK, f"{free >> 30} GB are free."
 
@@ -111,6 +112,7 @@ def _remote(checkout: Checkout) -> Results:
 
 
 def _deployments(checkout: Checkout) -> Results:
+    registration.refuse_clash(checkout)
     for flow in checkout.deployments.by_flow:
         name = checkout.deployments.address(flow)
         try:

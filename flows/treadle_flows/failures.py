@@ -8,6 +8,10 @@ import socket
 from treadle.errors import TreadleError
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT)]
+MAKE_ROOM = (
+    "Make room, for example with `dvc gc --all-commits --all-experiments`; if other projects "
+    "share DVC's cache, name them with `--projects`."
+)
 
 
 def describe(error: Exception) -> str:
@@ -15,10 +19,8 @@ def describe(error: Exception) -> str:
     is_for_users = isinstance(error, TreadleError | OSError)
     text = without_passwords(str(error) if is_for_users else repr(error))
     if any(words in text for words in _NO_ROOM):  # From DVC, git or a stage, only the text arrives.
-        return (
-            f"{text.rstrip('.')}. A disk of {socket.gethostname()}, or the remote's, is full. "
-            "Make room, for example with `dvc gc --all-experiments`."
-        )
+        place = f"A disk of {socket.gethostname()}, or the remote's, is full."
+        return f"{text.rstrip('.')}. {place} {MAKE_ROOM}"
     return text
 
 

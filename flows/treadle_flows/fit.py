@@ -20,8 +20,9 @@ from treadle_flows.runs.workspace import Workspace, workspace
 from treadle_flows.scheduling import devices, liveness, nodes
 from treadle_flows.scheduling.api import this_run
 from treadle_flows.scheduling.devices import UnmeetableError
-from treadle_flows.scheduling.job import REJECTED, Job
+from treadle_flows.scheduling.job import DAMAGED, REJECTED, Job
 from treadle_tasks import layout
+from treadle_tasks.errors import DamageError
 from treadle_tasks.orchestration.driver import Dvc
 from treadle_tasks.orchestration.stage_tasks import run_stages
 
@@ -47,6 +48,8 @@ def fit(version: str | None = None, job: dict[str, Any] | None = None) -> State[
             _carry_out(request)
         except UnmeetableError as error:
             return _rejected(str(error))
+        except DamageError as error:
+            return Failed(name=DAMAGED, message=str(error))
         return Completed()
 
     return liveness.supervise(work, parent=request.sender)
@@ -115,7 +118,7 @@ def _hand_back(job: Job, store: Store, dvc: Dvc) -> None:
 
 def _drop_unused(cache: Path) -> None:
     """Linking a file into a workspace renews its change time, so that tells when it was used."""
-    for path in cache.glob("files/md5/*/*"):
+    for path in [*cache.glob("files/md5/*/*"), *cache.glob("damaged/*")]:
         try:
             status = path.stat()
         except FileNotFoundError:

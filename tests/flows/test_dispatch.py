@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.flows.cluster import wait_until_gone
+from tests.flows.cluster import Project, wait_until_gone
 from tests.support.processes import wait_for
 from tests.support.s3 import SECRET_KEY
 from treadle import checkpoint, storage
 from treadle.version import __version__
+from treadle_flows.runs.checkout import Checkout
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +26,15 @@ def test_with_no_worker_the_run_says_so_and_fails_at_its_deadline(cluster, toy):
     assert "No worker is online in the pool gpu" in run["state"]["message"]
     assert "treadle worker --pool gpu" in run["state"]["message"]
     assert [child["state_type"] for child in cluster.children(run)] == ["CANCELLED"]
+
+
+def test_another_project_of_the_same_name_is_refused_and_changes_nothing(cluster, toy, tmp_path):
+    other = Project.toy(tmp_path / toy.name, cluster.environment)
+    refusal = other.treadle("deploy", check=False)
+    assert refusal.returncode == 1 and f"another project's, in {toy.root}" in refusal.stdout
+    assert "another name" in refusal.stdout and "Traceback" not in refusal.stdout
+    for flow in ("train", "nightly"):
+        assert cluster.deployment(flow, toy)["parameters"]["project"] == str(toy.root)
 
 
 def test_overrides_are_checked_first(cluster, toy):
@@ -48,7 +58,7 @@ def test_a_two_rank_fit_runs_on_the_pool_and_is_kept_as_an_experiment(cluster, t
     assert sorted(note["rank"] for note in starts) == [0, 1]
     assert all(Path(note["folder"]).is_relative_to(cluster.folder / "gpu-1") for note in starts)
     assert toy.command("git", "status", "--porcelain").stdout == status
-    assert storage.walk(f"{toy.remote}/treadle/{toy.name}/resume") == []
+    assert storage.walk(Checkout(toy.root).store().locate("resume")) == []
 
     version = toy.version_of(run)
     assert SECRET_KEY not in json.dumps(child) + cluster.logs(run) + cluster.logs(child)
@@ -118,7 +128,7 @@ def test_cancelling_saves_and_leaves_no_process(cluster, toy):
     cluster.finish(cluster.children(run)[0], "CANCELLED")
     wait_until_gone(family)
 
-    mirror = f"{toy.remote}/treadle/{toy.name}/resume"
+    mirror = Checkout(toy.root).store().locate("resume")
     (last,) = [entry.name for entry in storage.walk(mirror) if entry.name.endswith("last.ckpt")]
     saved = checkpoint.load(f"{mirror}/{last}")
     assert saved["global_step"] == toy.notes("cancelled", "slow")[-1]["step"] + 1

@@ -11,6 +11,7 @@ from tests.flows.cluster import Inbox, Project, wait_until_gone
 from tests.support.processes import wait_for
 from treadle import storage
 from treadle_flows.promotion.registry import sha256
+from treadle_flows.runs.checkout import Checkout
 from treadle_tasks import layout, params
 
 
@@ -30,7 +31,7 @@ def undisturbed(toy, tag, folder, devices=1):
 
 
 def reach_mid_fit(cluster, toy, tag, **resources):
-    mirrored = f"{toy.remote}/treadle/{toy.name}/resume"
+    mirrored = Checkout(toy.root).store().locate("resume")
     storage.remove_tree(mirrored)
     toy.slow_down(tag)
     run = cluster.train(toy, tag, **resources)

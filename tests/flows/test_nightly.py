@@ -97,7 +97,7 @@ def test_a_week(cluster, s3_url, tmp_path):
         upload(source, name, day(number))
     params.write_overrides(week.root, {"trainer.max_epochs": 150, "trainer.batch_size": 32})
     killed = cluster.start("nightly", week)
-    mirrored = f"{s3_url}/remote/treadle/week/resume"
+    mirrored = Checkout(week.root).store().locate("resume")
     wait_for(lambda: any("manifest" in e.name for e in storage.walk(mirrored)), "resume state")
     cluster.kill_worker("cpu")
     cluster.staff("cpu-2")
@@ -162,7 +162,7 @@ def test_the_schedule_fires_and_five_missed_ticks_give_one_training(cluster, s3_
     # The project had no remote so far; its registry moves to the one that it gets.
     ticks.use_remote(f"{s3_url}/remote")
     assert statuses(ticks) == ["champion"] and not (ticks.root / ".treadle/store").exists()
-    assert storage.exists(f"{s3_url}/remote/treadle/ticks/registry/versions/000001.json")
+    assert storage.exists(Checkout(ticks.root).store().locate("registry/versions/000001.json"))
     assert storage.exists(f"{s3_url}/remote/files/md5")
 
 

@@ -139,7 +139,8 @@ def test_the_model_is_chosen_by_name_number_or_path(project, tmp_path):
 def test_a_local_registry_joins_one_that_the_remote_already_has(project, tmp_path):
     local = housekeeping.open_registry(Checkout())
     local.promote(add(local, tmp_path, "ours").version, "", after=None)
-    remote = Registry(Store(str(tmp_path / "remote/treadle/shop"), {}))
+    folder = tmp_path / f"remote/treadle/shop-{Checkout().deployments.id}"
+    remote = Registry(Store(str(folder), {}))
     remote.promote(add(remote, tmp_path, "theirs").version, "", after=None)
     project.use_remote("../../remote")
     listed = [(model["flow_run"], model["champion"]) for model in project.models()]

@@ -1,12 +1,16 @@
 """What a run takes with it, and the copy of its resume state."""
 
+import random
 from pathlib import Path
 
 import pytest
 
 from tests.flows.cluster import Project, bare_environment
+from tests.support.damage import damage
 from tests.support.processes import wait_for
+from tests.tasks.pipelines import edited_stage
 from treadle import storage
+from treadle.errors import TreadleError
 from treadle_flows import deployments
 from treadle_flows.runs import snapshot
 from treadle_flows.runs.checkout import Checkout
@@ -29,6 +33,27 @@ def test_a_snapshot_has_tracked_and_declared_files_but_no_credentials(toy):
     files = set(snapshot.select(Checkout(toy.root), params.load(toy.root)))
     assert {"toy.py", "notes.txt", "params.yaml", "dvc.yaml"} <= files
     assert not files & {".env", "keys/prod.env", "credentials.json", ".dvc/config", "archive"}
+
+
+def test_a_snapshot_has_ignored_code_and_untracked_parameter_files(toy):
+    (toy.root / ".git/info/exclude").write_text("toy.py")
+    for name in ("mine.yaml", "vars.yaml"):
+        (toy.root / name).write_text("a: 1")
+    with edited_stage(toy.root, "fit") as stage:
+        stage["params"].append({"mine.yaml": ["a"]})
+        stage["vars"] = ["vars.yaml:a"]
+    files = snapshot.select(Checkout(toy.root), params.load(toy.root))
+    assert {"toy.py", "mine.yaml", "vars.yaml"} <= set(files)
+
+
+def test_a_damaged_archive_is_named_and_not_unpacked(toy, tmp_path):
+    store = Store(str(tmp_path / "store"), {})
+    (toy.root / "noise").write_bytes(random.Random(0).randbytes(100_000))
+    snapshot.save(store, "code.tar.gz", toy.root, ["noise"], Checkout(toy.root).credentials)
+    damage(tmp_path / "store/code.tar.gz")
+    with pytest.raises(TreadleError, match=r"code\.tar\.gz is damaged"):
+        snapshot.restore(store, "code.tar.gz", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_files_that_settings_name_as_credentials_enter_no_archive(toy, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from treadle_flows.promotion import registry, retrieval
 from treadle_flows.promotion.housekeeping import open_registry
 from treadle_flows.promotion.metric import Metric
 from treadle_flows.promotion.registry import Registry, Version
+from treadle_flows.runs import applying
 from treadle_flows.runs.checkout import Checkout
 from treadle_tasks import layout
 from treadle_tasks.params import Promotion
@@ -25,6 +26,7 @@ def main(
     *,
     as_json: Annotated[bool, Parameter(name="--json", negative="")] = False,
     fetch: int | None = None,
+    apply: str | None = None,
     report: int | None = None,
 ) -> None:
     """List the registered models, with the trend of their test scores.
@@ -35,6 +37,9 @@ def main(
         Print every version's whole record.
     fetch
         Bring this version, with its code and data, into the project as a DVC experiment.
+    apply
+        Replace the project's files and data with those of this DVC experiment. Uncommitted work
+        is first saved as another experiment.
     report
         Download this version's HTML report.
     """
@@ -44,9 +49,11 @@ def main(
         name = retrieval.as_experiment(checkout, models, models.version(fetch))
         print(
             f"Version {fetch} is now the DVC experiment {name}. Next:\n\n"
-            f"  dvc exp apply {name}    # its code, parameters, data and outputs\n"
+            f"  treadle models --apply {name}    # its code, parameters, data and outputs\n"
             "  dvc repro --force --single-item fit    # train it again"
         )
+    elif apply is not None:
+        applying.apply(checkout, models.store, apply)
     elif report is not None:
         path = checkout.root / layout.WORK / f"report-{report}.html"
         models.fetch(models.version(report), registry.REPORT, path)

@@ -1,6 +1,7 @@
 """Opening a project's registry, moving it to a new remote, and pruning the store."""
 
 import fcntl
+import hashlib
 import sys
 import time
 from collections import defaultdict
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from treadle_flows.promotion import registry
 from treadle_flows.promotion.registry import Registry
+from treadle_flows.runs import kept_data
 from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.store import RESUME, RUNS, Store
 from treadle_tasks.orchestration.driver import Dvc
@@ -39,7 +41,18 @@ def prune(models: Registry, keep: int) -> list[int]:
         is_pruned = models.fates()
         for name in old - {v.folder for v in models.versions() if not is_pruned.get(v.version)}:
             store.remove_tree(f"{registry.FILES}/{name}")
-    return models.prune_refused(keep)
+    pruned = models.prune_refused(keep)
+    _free_data(models)
+    return pruned
+
+
+def _free_data(models: Registry) -> None:
+    store, is_pruned, versions = models.store, models.fates(), models.versions()
+    wanted = {one.run for one in versions if not is_pruned.get(one.version)}
+    # A run that has listed its data but has no version may be about to add one.
+    dead = {name.removesuffix(".json") for name in _stale(store, kept_data.LISTS)}
+    ended = dead | {one.run for one in versions}
+    kept_data.release(store, (kept_data.runs(store) & ended) - wanted)
 
 
 def _stale(store: Store, folder: str) -> set[str]:
@@ -53,17 +66,25 @@ def _stale(store: Store, folder: str) -> set[str]:
 def _carry_over(checkout: Checkout, local: Store, remote: Store) -> None:
     """Safe to repeat after an interruption: the local store goes only at the very end."""
     print(f"Moving {local.root} to {remote.root}.", file=sys.stderr)
-    for folder in (registry.FILES, RUNS, RESUME):
+    for folder in (kept_data.LISTS, kept_data.OBJECTS, registry.FILES, RUNS, RESUME):
         for entry in local.entries(folder):
             name = f"{folder}/{entry.name}"
-            remote.upload(Path(local.locate(name)), name)
+            if folder != kept_data.OBJECTS or _is_sound(local.locate(name)):
+                remote.upload(Path(local.locate(name)), name)
     _merge(Registry(local), Registry(remote))
     if commits := checkout.experiments():
         with Dvc(checkout.root, partial(print, file=sys.stderr)) as dvc:
             remote.transfer(
-                partial(dvc.call, "push", targets=None, remote=remote.remote, commits=commits)
+                partial(dvc.call, "push_present", remote=remote.remote, commits=commits)
             )
     local.remove_tree("")
+
+
+def _is_sound(path: str) -> bool:
+    with Path(path).open("rb") as file:
+        value = hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False)).hexdigest()
+    is_from_dvc_2 = "/files/md5/" not in path  # Its hash is of other bytes.
+    return is_from_dvc_2 or kept_data.object_name(path).startswith(value)
 
 
 def _merge(old: Registry, new: Registry) -> None:

@@ -4,12 +4,13 @@ import tempfile
 from pathlib import Path
 
 from treadle import storage
-from treadle.errors import ConfigurationError
+from treadle.errors import ConfigurationError, TreadleError
 from treadle_flows.promotion import registry
 from treadle_flows.promotion.registry import Registry, Version
-from treadle_flows.runs import snapshot
+from treadle_flows.runs import applying, snapshot
 from treadle_flows.runs.checkout import Checkout
 from treadle_tasks import layout
+from treadle_tasks.errors import listing
 from treadle_tasks.orchestration.driver import Dvc
 
 
@@ -17,7 +18,7 @@ def as_experiment(checkout: Checkout, models: Registry, version: Version) -> str
     """Make the version a DVC experiment, with its data in the cache; returns its name."""
     base = (
         version.commit
-        if version.commit and checkout.has_commit(version.commit)
+        if version.commit and checkout.identity.has_commit(version.commit)
         else checkout.head()
     )
     if base is None:
@@ -29,7 +30,15 @@ def as_experiment(checkout: Checkout, models: Registry, version: Version) -> str
         files = [entry.name for entry in storage.walk(scratch)]
         commit = checkout.keep_experiment(name, base, Path(scratch), files)
     with Dvc(checkout.root, print) as dvc:
-        dvc.call("fetch", commit=commit, remote=models.store.remote)
+        if lacking := applying.fetch(dvc, models.store, commit):
+            checkout.drop_experiment(name, base)
+            raise TreadleError(
+                f"Version {version.version} cannot be brought back: {listing(lacking, 5)} is "
+                "damaged or gone, perhaps through `dvc gc --cloud`. If a clone still has it, "
+                f"fetch the version there, and run `treadle models --apply {name}` and `dvc push`."
+            )
+        # For those who go on with DVC's own command, which saves nothing.
+        applying.save_work(checkout, dvc, models.store, commit)
     if version.started_from is not None:
         start = models.fetch_model(models.version(version.started_from), layout.WORK / "models")
         storage.copy(start, version.parameters["model"]["init_from"])

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from treadle_flows.runs import snapshot
+from treadle_flows.runs import applying, kept_data, snapshot
 from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.mirror import Mirror
 from treadle_flows.runs.remote import without_credentials
@@ -20,7 +20,7 @@ from treadle_flows.scheduling.api import this_run
 from treadle_flows.scheduling.dispatch import Dispatch, choose_pool
 from treadle_flows.scheduling.job import Job
 from treadle_tasks import layout, params
-from treadle_tasks.errors import StageError
+from treadle_tasks.errors import DamageError, StageError
 from treadle_tasks.orchestration.driver import Dvc
 from treadle_tasks.orchestration.stage_tasks import log, run_stages
 
@@ -60,15 +60,16 @@ class DeployedRun:
 
     def keep(self) -> str | None:
         """Push the outputs, and keep the run as a DVC experiment; returns its name."""
-        self.store.transfer(partial(self.dvc.call, "push", targets=None, remote=self.store.remote))
+        store = self.store
+        kept_data.claim(store, self.id, self.dvc.call("objects"))
+        store.transfer(partial(self.dvc.call, "push", targets=None, remote=kept_data.remote(store)))
+        store.transfer(partial(self.dvc.call, "push_present", remote=store.remote))
         if self.base is None:
             log("The run is not kept as a DVC experiment: git has no commit to base it on.")
             return None
         name = re.sub(r"[^\w-]+", "-", f"{this_run().name}-{self.id[-5:]}").lstrip("-")
         self.checkout.keep_experiment(name, self.base, self.root, self.result_files())
-        log(
-            f"Kept as the DVC experiment {name}; `dvc exp apply {name}` brings it into the project."
-        )
+        log(f"Kept as the DVC experiment {name}; {applying.advice(name)}.")
         return name
 
     def result_files(self) -> list[str]:
@@ -103,7 +104,11 @@ class DeployedRun:
         fingerprint = self.dvc.call("fingerprint", stage=stage)
         mirror = Mirror(self.store, fingerprint, self.root / layout.RESUME)
         if pool is not None:
-            self._run_on_pool(stage, pool, fingerprint)
+            try:
+                self._run_on_pool(stage, pool, fingerprint)
+            except DamageError as error:  # The damaged object is gone, so a push replaces it.
+                log(f"{error} Sending {stage} once more.")
+                self._run_on_pool(stage, pool, fingerprint, "-again")
         elif stage == "fit":
             self._fit_here(mirror)
         else:
@@ -115,19 +120,19 @@ class DeployedRun:
         with mirror.following(str(this_run().id)):
             self.call_with_gpus(self.params.resources.devices, "reproduce", stage="fit")
 
-    def _run_on_pool(self, stage: str, pool: str, fingerprint: str) -> None:
+    def _run_on_pool(self, stage: str, pool: str, fingerprint: str, suffix: str = "") -> None:
         resources, store = self.params.resources, self.store
         deployment = self.checkout.deployments.address("fit")
         dispatch = Dispatch(deployment, pool, resources.wait_seconds)
         sender = this_run().id
         job = Job(
-            id=sender.hex[-8:],
+            id=sender.hex[-8:] + suffix,
             sender=sender,
             stage=stage,
             fingerprint=fingerprint,
             store=store.root,
             remote=without_credentials(store.remote),
-            folder=f"{RUNS}/{self.id}/{sender.hex[-8:]}-{stage}",
+            folder=f"{RUNS}/{self.id}/{sender.hex[-8:]}-{stage}{suffix}",
             accelerator=resources.accelerator,
             devices=resources.devices if stage == "fit" else 1,
             nodes=resources.nodes if stage == "fit" else 1,
@@ -163,16 +168,30 @@ def deployed_run(
     with workspace(home, checkout.cache, depth) as space, space.dvc() as dvc:
         snapshot.restore(store, f"{folder}/start.tar.gz", space.root)
         settings = params.write_overrides(space.root, overrides)
+        added = _take_added_data(checkout, store, dvc, start["inputs"])
         source = os.path.normpath(settings.data.source or ".")
         for path in start["inputs"]:
             # Data is too large to copy. A stage fails if its input changes while it runs.
             original = checkout.root / path
-            if original.exists() and (path == source or not (space.root / path).exists()):
-                space.link(path, original.resolve())
-        yield DeployedRun(
-            run_id, checkout, store, space, dvc, settings, start["files"], start["base"]
-        )
+            is_data = path == source or any(Path(one).is_relative_to(path) for one in added["data"])
+            if original.exists() and (is_data or not (space.root / path).exists()):
+                space.complete(path, original, but=added["data"])
+        files = sorted({*start["files"], *added["files"]})
+        yield DeployedRun(run_id, checkout, store, space, dvc, settings, files, start["base"])
     store.remove_tree(folder)
+
+
+def _take_added_data(
+    checkout: Checkout, store: Store, dvc: Dvc, inputs: list[str]
+) -> dict[str, list[str]]:
+    """What `dvc add` tracks goes through the cache, so that the run's experiment has all of it."""
+    places = {"project": str(checkout.root), "folder": str(dvc.root)}
+    added: dict[str, list[str]] = store.transfer(
+        partial(dvc.call, "record_added", **places, wanted=inputs, remote=store.remote)
+    )
+    if added["data"]:
+        dvc.call("pull", targets=added["data"], remote=store.remote)
+    return added
 
 
 def _take_snapshot(

@@ -1,8 +1,10 @@
 """Snapshots: which of a project's files a run takes, and the archives that carry them."""
 
+import gzip
 import os
 import tarfile
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -17,10 +19,9 @@ from treadle_flows.runs.store import Store
 from treadle_tasks import dependencies, layout
 from treadle_tasks.params import Params
 
-LOCK = "dvc.lock"
 PIPELINE_FILES = (
-    *(LOCK, ".dvcignore"),
-    *map(str, (layout.PARAMS, layout.PIPELINE, layout.VERSION_PIN, layout.SOURCE_PIN)),
+    ".dvcignore",
+    *map(str, (layout.LOCK, layout.PARAMS, layout.PIPELINE, layout.VERSION_PIN, layout.SOURCE_PIN)),
 )
 
 
@@ -29,9 +30,13 @@ def declared_inputs(root: Path, params: Params) -> list[str]:
     read = {path for stage in layout.STAGES for path in dependencies.files(stage, params, root)}
     written = {layout.SOURCE_COPY.as_posix()} if _has_pinned_source(params) else set()
     try:
-        stages = YAML(typ="safe", pure=True).load((root / layout.PIPELINE).read_bytes())["stages"]
-        for stage in stages.values():
+        pipeline = YAML(typ="safe", pure=True).load((root / layout.PIPELINE).read_bytes())
+        stages = pipeline["stages"].values()
+        for part in (pipeline, *stages):  # `FILE:KEY` takes a part of a file.
+            read.update(one.partition(":")[0] for one in part.get("vars", []) if type(one) is str)
+        for stage in stages:
             read.update(stage.get("deps", []))
+            read.update(*(files for files in stage.get("params", []) if type(files) is dict))
             for entry in (e for kind in ("outs", "metrics", "plots") for e in stage.get(kind, [])):
                 written.update([entry] if isinstance(entry, str) else entry)
     except (YAMLError, KeyError, TypeError, AttributeError):
@@ -55,6 +60,9 @@ def select(checkout: Checkout, params: Params) -> list[str]:
     named = [path for path in inputs if path != source and not path.startswith("..")]
     files = {*checkout.tracked_files(), *PIPELINE_FILES}
     files.update(checkout.untracked_files([*PIPELINE_FILES, *named]))
+    # Code is copied even if git ignores it, since a version must hold what it ran.
+    code = (path for path in named if path.endswith(".py"))
+    files.update(path for path in code if not {*map(str, Path(path).parents)} & {*inputs})
     # git lists a link to a folder as one file. A run links it again if a stage reads it.
     root, credentials = checkout.root, checkout.credentials
     return sorted(n for n in files if not (credentials.include(root, n) or (root / n).is_dir()))
@@ -77,6 +85,12 @@ def restore(store: Store, name: str, folder: Path) -> None:
     """Unpack an archive from the store."""
     with tempfile.TemporaryDirectory() as scratch:
         store.download(name, Path(scratch, "archive"))
+        try:
+            with gzip.open(Path(scratch, "archive")) as file:
+                while file.read(1 << 20):  # tarfile stops short of the checksum at the end.
+                    pass
+        except (gzip.BadGzipFile, zlib.error, EOFError):
+            raise store.damaged(name) from None
         with tarfile.open(Path(scratch, "archive")) as archive:
             archive.extractall(folder, filter="data")
 

@@ -1,10 +1,10 @@
-"""The shared store: `treadle/PROJECT/` in the project's default DVC remote."""
+"""The shared store: `treadle/PROJECT-ID/` in the project's default DVC remote."""
 
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,6 +38,10 @@ class Store:
     def __post_init__(self) -> None:
         if storage.is_remote(self.root):
             storage.grant(self.root, s3_access(self.remote))
+
+    def beside(self, identifier: str) -> "Store":
+        """The store of the project of this name that has this id."""
+        return replace(self, root=f"{self.root}-{identifier}")
 
     def locate(self, name: str) -> str:
         """The path or URL of a file."""

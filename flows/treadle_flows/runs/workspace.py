@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,21 @@ class Workspace:
         link.unlink(missing_ok=True)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(original)
+
+    def complete(self, path: str, original: Path, but: Collection[str]) -> None:
+        """Link what the workspace lacks of a file or folder, leaving the paths `but` to DVC."""
+        if any(map(Path(path).is_relative_to, but)):
+            return
+        here = self.root / path
+        if not here.exists():
+            self.link(path, original.resolve())
+        elif original.is_dir() and not here.is_symlink():
+            # DVC does not look into a linked folder within a dependency, so files are linked.
+            for entry in original.iterdir():
+                inner = f"{path}/{entry.name}"
+                if entry.is_dir() and not entry.is_symlink() and inner not in but:
+                    (self.root / inner).mkdir(exist_ok=True)
+                self.complete(inner, entry, but)
 
 
 @contextmanager

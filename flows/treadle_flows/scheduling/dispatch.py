@@ -19,8 +19,8 @@ from treadle.version import __version__
 from treadle_flows import settings
 from treadle_flows.scheduling import liveness
 from treadle_flows.scheduling.api import ask, client, online_workers, read_runs
-from treadle_flows.scheduling.job import REJECTED, Job
-from treadle_tasks.errors import StageError
+from treadle_flows.scheduling.job import DAMAGED, REJECTED, Job
+from treadle_tasks.errors import DamageError, StageError
 from treadle_tasks.orchestration.stage_tasks import log
 from treadle_tasks.params import Resources
 
@@ -75,6 +75,8 @@ class Dispatch:
             for run in crashed:
                 ask(partial(liveness.give_up_on, run))
             return _message(crashed[0])
+        if damaged := [run for run in runs if run.state_name == DAMAGED]:
+            raise DamageError(_message(damaged[0]))
         if failed := [run for run in runs if _has_gone_wrong(run)]:
             raise StageError(_message(min(failed, key=lambda run: run.end_time or now)))
         return None
@@ -175,7 +177,7 @@ def _has_gone_wrong(run: FlowRun) -> bool:
 
 
 def _settles_the_attempt(run: FlowRun) -> bool:
-    is_final_word = run.state_name == REJECTED or run.state_type == StateType.CANCELLED
+    is_final_word = run.state_name in (REJECTED, DAMAGED) or run.state_type == StateType.CANCELLED
     return is_final_word or liveness.has_crashed(run)
 
 

@@ -7,6 +7,8 @@ from pydantic import BaseModel
 
 REJECTED = "Rejected"
 """The name of the failed state of a run that its worker can never carry out."""
+DAMAGED = "Damaged"
+"""That of a run whose inputs were damaged or missing in the remote."""
 
 
 class Job(BaseModel):
