@@ -50,7 +50,7 @@ resources:
 
 # When a nightly run's model replaces the champion.
 promotion:
-  metric: auto  # accuracy or r2; or another key of reports/test.json
+  metric: auto  # several measures; or one key of reports/test.json
   mode: auto  # or min, max, where the metric's name does not tell
   floor: null  # the worst test score to accept
   tolerance: 0.01  # refuse a model that is surely worse by more than this

@@ -10,8 +10,9 @@ from prefect.states import Completed
 
 from treadle import storage
 from treadle_flows import artifacts
-from treadle_flows.promotion import data_checks, registry
+from treadle_flows.promotion import answers, data_checks, registry
 from treadle_flows.promotion.contest import contest
+from treadle_flows.promotion.metric import Metric
 from treadle_flows.promotion.night_report import NightReport
 from treadle_flows.promotion.notification import notify, reporting_failure
 from treadle_flows.promotion.recording import earlier_attempt, open_run, record
@@ -20,7 +21,8 @@ from treadle_flows.runs.deployed import DeployedRun
 from treadle_flows.scheduling import liveness
 from treadle_flows.scheduling.api import ask, client, this_run
 from treadle_tasks import inspection, layout
-from treadle_tasks.errors import DataError
+from treadle_tasks.data import Splits
+from treadle_tasks.errors import DataError, StageError
 
 
 @flow(persist_result=False)
@@ -50,10 +52,12 @@ def _night(run: DeployedRun, models: Registry) -> State[None]:
 
     candidate = earlier_attempt(run, models, inputs)
     if candidate is None and (same := _already_judged(run, models, champion, inputs)):
+        _check_champion(run, models, champion)
         message = f"The data, parameters and code are those of version {same.version}."
         artifacts.publish(run.checkout.name, "nightly", f"# Unchanged\n\n{message}")
         return Completed(name="Unchanged", message=message)
     drift = _check_data(run, champion)
+    _check_metric(run)
     run.run_stages("fit", "validate", "test")
     candidate = candidate or record(run, models, "nightly", inputs, start)
     report = NightReport(candidate, contest(run, models, candidate), drift)
@@ -101,10 +105,30 @@ def _already_judged(
     return last if last.inputs == inputs and is_settled else None
 
 
+def _check_champion(run: DeployedRun, models: Registry, champion: Version | None) -> None:
+    """A package may have changed under it, though nothing in the project has."""
+    if champion and champion.sealed:
+        (answer,) = answers.ask(run, models, [champion], score=False)
+        if answer.broken:
+            raise StageError(
+                f"The champion cannot be used. {answer.broken} To replace it, change trainer.seed "
+                "for the next night, or choose another version with `treadle promote`."
+            )
+
+
+def _check_metric(run: DeployedRun) -> None:
+    """Stop before training if the gate would have nothing to go by."""
+    rules = run.params.promotion
+    if run.params.data.recipe != "custom":
+        run.params.check_metric(Splits(run.root / layout.SPLITS).summary["task"])
+    elif (names := answers.logged_names(run, rules.metric)) is not None:
+        Metric.choose(rules, dict.fromkeys(names, 0.0))
+
+
 def _check_data(run: DeployedRun, champion: Version | None) -> list[str]:
     """Stop on broken data; returns what has drifted."""
     data = inspection.data_summary(run.root)
-    if data is None or champion is None or champion.data is None:
+    if champion is None or champion.data is None:
         return []
     if problems := data_checks.problems(champion.data, data, run.params.promotion.max_row_loss):
         raise DataError(
@@ -122,5 +146,5 @@ def _tell(run: DeployedRun, report: NightReport) -> None:
     name = report.version.file(registry.REPORT)
     run.store.upload(page, name)
     artifacts.publish(run.checkout.name, "nightly", report.markdown(run.store.locate(name)))
-    if not report.decision.promoted:
+    if not report.decision.promoted or report.decision.champion_is_broken:
         notify(run.checkout.root, report.outcome, report.summary)

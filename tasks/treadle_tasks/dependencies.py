@@ -82,7 +82,7 @@ def own_code(modules: list[str], root: Path) -> list[str]:
         for path in _module_files(pending.pop(), root):
             if path not in found:
                 found.add(path)
-                pending += _imports(path, root)
+                pending += imports(path, root)
     return sorted(path.as_posix() for path in found)
 
 
@@ -93,7 +93,8 @@ def _module_files(module: str, root: Path) -> list[Path]:
     return [path for path in candidates if (root / path).is_file()]
 
 
-def _imports(path: Path, root: Path) -> list[str]:
+def imports(path: Path, root: Path) -> list[str]:
+    """The dotted names that one of the project's files imports."""
     try:
         tree = ast.parse((root / path).read_bytes())
     except SyntaxError:

@@ -5,6 +5,9 @@ from pathlib import Path
 from treadle_tasks import layout
 from treadle_tasks.data import Array, Json, Splits
 
+OWN_SAMPLES = layout.PLOTS / "test/samples.npz"
+"""From a user's Module that gives values for each sample: what it has seen and was tested on."""
+
 
 def split_ids(root: Path) -> dict[str, Array] | None:
     """The identities of each split's samples; None for a user's own DataModule."""
@@ -15,11 +18,12 @@ def split_ids(root: Path) -> dict[str, Array] | None:
     return {name: splits.identity[part] for name, part in rows.items()}
 
 
-def data_summary(root: Path) -> Json | None:
-    """Rows, columns and class counts; None for a user's own DataModule."""
+def data_summary(root: Path) -> Json:
+    """Rows, columns and class counts. Of a user's own DataModule, only its splits' sizes."""
     summary = Splits(root / layout.SPLITS).summary
     if summary["recipe"] == "custom":
-        return None
+        sizes = summary["sizes"]
+        return {"rows": sum(sizes.values()), "columns": {}, "classes": {}, "sizes": sizes}
     columns = {column.pop("name"): column for column in summary["columns"]}
     if summary["recipe"] != "table":
         moments = summary["preprocessing"].get("inputs", summary["preprocessing"])

@@ -1,22 +1,23 @@
-"""A published model, applied to prepared samples with its own preprocessing.
+"""A published model, applied to prepared samples with its own code and preprocessing."""
 
-`python -m treadle_tasks.scoring CHECKPOINT OUT.npz` scores one on the project's test split.
-"""
-
-import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from treadle import Module, checkpoint
-from treadle.errors import TreadleError
+from treadle import DataModule, Module
 from treadle_tasks import layout, recipes
-from treadle_tasks.data import Array, Prepared, Splits, columns
-from treadle_tasks.errors import DataError
-from treadle_tasks.recipes.card import load_model
+from treadle_tasks.data import Array, Prepared, locked, own_code
+from treadle_tasks.data.made_files import TrainingFiles
+from treadle_tasks.data.project_code import ProjectCode
+from treadle_tasks.errors import DataError, listing
+from treadle_tasks.recipes import replay
+from treadle_tasks.recipes.card import load_model, seal_of
+from treadle_tasks.recipes.custom import CustomRecipe
+from treadle_tasks.recipes.seal import SealError
 
 
 @dataclass(frozen=True)
@@ -32,29 +33,65 @@ class Predictions:
 
 
 class TrainedModel:
-    """What a model.ckpt holds, ready to use."""
+    """What a model.ckpt holds, ready to use once it has answered its stored inputs as before."""
 
-    def __init__(self, path: Path, *, use_gpu: bool = True) -> None:
-        self.path = path
+    def __init__(
+        self,
+        path: Path,
+        home: Path = Path(),
+        *,
+        name: str | None = None,
+        fetch_prepared: Callable[[], object] | None = None,
+        use_gpu: bool = True,
+    ) -> None:
+        """`home` has the user's code and prepared data. A user's classes need `code.running()`."""
+        self.path, self.name = path.resolve(), name or f"The model in {path}"
         self._saved, self.card = load_model(path)
+        self.seal = seal_of(self._saved)
         self.recipe = recipes.for_card(self.card)
         self.device = torch.device("cuda" if use_gpu and torch.cuda.is_available() else "cpu")
+        self.code = ProjectCode(home)
+        self.training_files = TrainingFiles(
+            self.code.home / layout.PREPARED / own_code.FILES,
+            self.seal.made if self.seal else None,
+            fetch_prepared or partial(locked.require_prepared, self.path, self.code.home),
+        )
+        self._check_code()
+        self._is_replayed = False
+        self.replay()
 
     @cached_property
     def module(self) -> Module:
         """The model with its trained weights."""
-        module = self.recipe.module()
-        module.configure_model()
-        checkpoint.restore_module(module, self._saved)
-        return module.eval()
+        with self.code.running():
+            return self.recipe.restored(self._saved)
+
+    def replay(self, data: DataModule | None = None) -> None:
+        """Run the stored inputs. A Module that cannot be built without `data` waits for it."""
+        seal, recipe = self.seal, self.recipe
+        if self._is_replayed or not (seal and seal.outputs) or (seal.needs_data and data is None):
+            return
+        try:
+            if isinstance(recipe, recipes.BuiltInRecipe):
+                outputs = replay.built_in_outputs(recipe.predictor(self.module).eval(), seal.inputs)
+            else:
+                assert isinstance(recipe, CustomRecipe)
+                with self.code.running():
+                    # A copy of its own, since a user's steps may change their Module.
+                    outputs = replay.own_outputs(recipe.restored(self._saved, data), seal)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise seal.failure(self.name, f"its stored inputs end in {error!r}") from None
+        seal.check(outputs, self.name)
+        self._is_replayed = True
 
     def predict(self, prepared: Prepared, rows: Array) -> Predictions:
         """The model's outputs for these samples, in full precision."""
         recipe = self.recipe
-        if not isinstance(recipe, recipes.BuiltInRecipe):
-            raise DataError("Only the built-in recipes score each sample.")
         if prepared.manifest["recipe"] != self.card.recipe:
             raise DataError(f"The model takes {self.card.recipe}, and the data is of another kind.")
+        assert isinstance(recipe, recipes.BuiltInRecipe)
         predictor = recipe.predictor(self.module).to(self.device).eval()
         size = recipe.evaluation_batch_size(prepared)
         batches = []
@@ -65,40 +102,16 @@ class TrainedModel:
                 batches.append([output.cpu().numpy() for output in outputs])
         return Predictions(prepared.owners(rows), *map(np.concatenate, zip(*batches, strict=True)))
 
-
-def score(path: Path, prepared: Prepared, splits: Splits) -> dict[str, Array]:
-    """Each test sample's identity, group, target and prediction. Classes go by their names."""
-    model = TrainedModel(path)
-    card, task = model.card, prepared.manifest.get("task")
-    if card.task != task:
-        raise DataError(f"The model in {path} is for {card.task}, and the data for {task}.")
-    found = model.predict(prepared, splits.test)
-    target, prediction = prepared["targets"][prepared.items(splits.test)], found.values
-    if card.classes:
-        # One spelling for each class, should the most frequent one have changed since.
-        names = prepared.manifest["classes"]
-        spelt = {columns.category_key(name): name for name in names} | {n: n for n in names}
-        own = [
-            spelt.get(name, spelt.get(columns.category_key(name), name)) for name in card.classes
-        ]
-        target, prediction = np.array(names)[target], np.array(own)[prediction.argmax(1)]
-    elif prediction.shape[1] == 1:
-        target, prediction = target[:, 0], prediction[:, 0]
-    own_identity = splits.identity
-    if card.recipe == "table":
-        own_identity = columns.row_identities(prepared, card.preprocessing["columns"])
-    return {
-        "id": splits.identity[found.sample],
-        "own_id": own_identity[found.sample],
-        "group": splits.group[found.sample],
-        "target": target,
-        "prediction": prediction,
-    }
-
-
-if __name__ == "__main__":
-    try:
-        scores = score(Path(sys.argv[1]), Prepared(layout.PREPARED), Splits(layout.SPLITS))
-        np.savez(sys.argv[2], allow_pickle=False, **scores)
-    except (TreadleError, OSError) as error:
-        sys.exit(f"error: {error}")
+    def _check_code(self) -> None:
+        home, changed = self.code.home, []
+        if self.seal:
+            changed = self.seal.changed_code(home)
+        elif isinstance(self.recipe, CustomRecipe):
+            then, ours = locked.inputs_of(self.path, home), self.recipe.code_files(home)
+            changed = [one for one in ours if one in then and locked.md5(home / one) != then[one]]
+        if changed:
+            raise SealError(
+                f"{self.name} was trained with other code than is now in {listing(changed, 5)}, so "
+                "its answers could be wrong. Put that code back, or train again with `treadle "
+                "run`. A registered version keeps its own code: choose one with --model."
+            )

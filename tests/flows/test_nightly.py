@@ -16,9 +16,9 @@ from tests.support.processes import wait_for
 from treadle import storage
 from treadle_flows.promotion.housekeeping import open_registry
 from treadle_flows.promotion.recording import samples_of
-from treadle_flows.promotion.registry import sha256
 from treadle_flows.runs.checkout import Checkout
 from treadle_tasks import layout, params
+from treadle_tasks.data.made_files import sha256
 
 
 def day(number, rows=400):
@@ -71,7 +71,7 @@ def test_a_week(cluster, s3_url, tmp_path):
     upload(source, "wednesday", day(2))
     _, page = night("Promoted")
     assert statuses(week) == ["past champion", "champion"]
-    assert "the part that the champion was judged on" in page and "report.html" in page
+    assert "the part that it was judged on" in page and "report.html" in page
     assert [model["rows"] for model in week.models()] == [400, 800]
     assert inbox.messages == []
 

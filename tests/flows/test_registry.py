@@ -11,12 +11,13 @@ from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 from treadle import storage
 from treadle.errors import TreadleError
 from treadle_flows.promotion import housekeeping, registry
-from treadle_flows.promotion.choice import resolve_model
+from treadle_flows.promotion.choice import chosen_model
 from treadle_flows.promotion.registry import Decision, Registry, Version
 from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.remote import without_credentials
 from treadle_flows.runs.store import Store
 from treadle_tasks import layout
+from treadle_tasks.data.made_files import sha256
 from treadle_tasks.params import Promotion
 
 
@@ -42,9 +43,14 @@ def add(models, folder, name, accuracy=0.9, size=1):
         **dict.fromkeys(["flow", "flow_run", "run", "data_hash", "inputs", "treadle"], name),
         metrics={"accuracy": accuracy},
         parameters={"promotion": Promotion().model_dump()},
-        model_sha256=registry.sha256(model),
+        model_sha256=sha256(model),
     )
     return models.add(version, {registry.MODEL: model})
+
+
+def chosen(choice):
+    with chosen_model(choice) as files:
+        return files.path
 
 
 def test_runs_that_finish_together_get_a_number_each_and_one_champion(models, tmp_path):
@@ -112,28 +118,36 @@ def test_a_write_that_runs_out_of_room_fails_clearly_and_leaves_the_champion(pro
         text=True,
     )
     assert done.returncode == 1 and done.stderr.startswith("error: ")
-    path, words = resolve_model(None)
-    assert (path.read_text(), words) == ("a", "version 1, the champion")
+    assert chosen(None).read_text() == "a"
     assert [reign.version for reign in models.reigns()] == [1]
 
 
 def test_the_model_is_chosen_by_name_number_or_path(project, tmp_path):
     with pytest.raises(TreadleError, match="treadle run"):
-        resolve_model(None)
+        chosen(None)
     with pytest.raises(TreadleError, match="no champion yet"):
-        resolve_model("champion")
+        chosen("champion")
     storage.write_bytes(layout.MODEL, b"here")
     models = housekeeping.open_registry(Checkout())
     add(models, tmp_path, "a", accuracy=0.5)
     add(models, tmp_path, "b", accuracy=0.75)
-    assert resolve_model(None)[0] == layout.MODEL
+    assert chosen(None) == layout.MODEL
     project.treadle("promote", 2)
     choices = {None: "b", "champion": "b", "1": "a", str(layout.MODEL): "here"}
-    assert {one: resolve_model(one)[0].read_text() for one in choices} == choices
+    assert {one: chosen(one).read_text() for one in choices} == choices
     missing = project.treadle("promote", 9, check=False)
     assert missing.returncode == 1 and missing.stdout.startswith("error: There is no version 9.")
     _, first, second = (line.split() for line in project.treadle("models").stdout.splitlines())
     assert first[-2:] == ["0.5", "#"] and second[-2:] == ["0.75", "#" * 12] and "champion" in second
+
+
+def test_promoting_by_hand_accepts_a_new_level(project, tmp_path):
+    models = housekeeping.open_registry(Checkout())
+    models.promote(add(models, tmp_path, "a").version, "", after=None)
+    models.promote(add(models, tmp_path, "b").version, "", after=models.reign(), best=1)
+    assert "now the level to keep" in project.treadle("promote", 2).stdout
+    assert (models.reign().version, models.reign().best) == (2, None)
+    assert "already" in project.treadle("promote", 2).stdout
 
 
 def test_a_local_registry_joins_one_that_the_remote_already_has(project, tmp_path):
@@ -145,7 +159,7 @@ def test_a_local_registry_joins_one_that_the_remote_already_has(project, tmp_pat
     project.use_remote("../../remote")
     listed = [(model["flow_run"], model["champion"]) for model in project.models()]
     assert listed == [("theirs", True), ("ours", False)]
-    assert resolve_model("2")[0].read_text() == "ours"
+    assert chosen("2").read_text() == "ours"
 
 
 def test_the_remotes_own_credentials_are_used_and_not_passed_on(project, s3_server, tmp_path):

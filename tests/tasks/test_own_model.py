@@ -124,7 +124,7 @@ def test_a_module_that_only_trains_keeps_its_last_epoch(root):
     assert figures(root, "fit")["best_epoch"] == 10
     assert figures(root, "validate") == figures(root, "test") == {}
     with pytest.raises(TreadleError, match="example_input_array"):
-        export(root / layout.MODEL, str(root / "model.pt2"))
+        export(TrainedModel(root / layout.MODEL, root), str(root / "model.pt2"))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_module_that_only_trains_keeps_its_last_epoch(root):
         ({"model.module": "absent.Mean"}, "no absent.py"),
         ({"model.module": "pathlib.Path"}, "not a subclass of treadle.Module"),
         ({"model.args": {"size": 3}}, "unexpected keyword argument 'size'"),
-        ({"model.monitor": "val_loss"}, "val/score"),
+        ({"model.monitor": "val_loss", "model.mode": "min"}, "val/score"),
         ({"data.args.batch_size": 3}, "set trainer.batch_size"),
         ({"data.args.count": 1}, "validation split is empty"),
     ],

@@ -13,11 +13,13 @@ from PIL import Image
 
 from tests.tasks.projects import change, command, create, figures, run_stages, weights
 from treadle.errors import TreadleError
-from treadle_tasks import inspection, layout, scoring
+from treadle_tasks import inspection, layout
 from treadle_tasks.data import Prepared, Splits
 from treadle_tasks.recipes import backbones
 from treadle_tasks.recipes.images import augment
+from treadle_tasks.scoring import TrainedModel
 from treadle_tasks.usage.export import export
+from treadle_tasks.usage.gate_scores import score
 from treadle_tasks.usage.prediction import predict
 
 HOSTILE = ["=1+1", "<script>alert(1)</script>", "plain"]
@@ -58,7 +60,7 @@ def classes(tmp_path_factory):
 
 
 def predictions(root, source, tmp_path, name="out.csv"):
-    predict(root / layout.MODEL, str(source), str(tmp_path / name))
+    predict(TrainedModel(root / layout.MODEL), str(source), str(tmp_path / name))
     readers = {
         "csv": pd.read_csv,
         "xlsx": partial(pd.read_excel, engine="openpyxl"),
@@ -99,6 +101,9 @@ def test_regression_metrics_are_those_of_the_predictions(houses, tmp_path):
     expected = {
         "rmse": np.sqrt((error**2).mean()),
         "mae": error.abs().mean(),
+        "median_error": error.abs().median(),
+        "constant_median_error": (actual[rows] - actual[rows].median()).abs().median(),
+        "constant_rmse": actual[rows].std(ddof=0),
         "r2": 1 - (error**2).mean() / actual[rows].var(ddof=0),
     }
     assert {key: figures(houses, "test")[key] for key in expected} == pytest.approx(expected, 1e-4)
@@ -112,6 +117,11 @@ def test_classification_metrics_are_those_of_the_predictions(classes, tmp_path):
     metrics = figures(classes, "test")
     assert 0.7 < metrics["accuracy"] == (found.prediction == actual).mean() < 1
     assert metrics["loss"] == pytest.approx(-np.log(chances).mean(), 1e-4)
+    recalls = (found.prediction == actual).groupby(actual).mean()
+    assert metrics["balanced_accuracy"] == pytest.approx(recalls.mean())
+    assert metrics["constant_accuracy"] == actual.value_counts(normalize=True).max()
+    assert metrics["constant_auc"] == 0.5 < 0.9 < metrics["auc"]
+    assert "a constant: 0.3333" in (classes / layout.REPORT).read_text()
     pairs = pd.read_json(classes / layout.PLOTS / "test/confusion.json")
     assert pairs.actual.tolist() == actual.tolist()
     assert pairs.predicted.tolist() == found.prediction.tolist()
@@ -149,7 +159,7 @@ def test_users_text_stays_text(classes, tmp_path):
 def test_predict_refuses_to_overwrite_its_input(classes):
     rows = str(classes / "rows.csv")
     with pytest.raises(TreadleError, match="is the input"):
-        predict(classes / layout.MODEL, rows, rows)
+        predict(TrainedModel(classes / layout.MODEL), rows, rows)
 
 
 def test_images_are_predicted_from_a_folder_or_one_file(photos, tmp_path):
@@ -185,8 +195,8 @@ for name in sys.argv[1:]:
 
 def test_exported_programs_run_without_treadle(houses, clouds, photos, tmp_path):
     for name, root in (("a", houses), ("b", clouds), ("c", photos)):
-        export(root / layout.MODEL, str(tmp_path / f"{name}.pt2"))
-        model = scoring.TrainedModel(root / layout.MODEL)
+        model = TrainedModel(root / layout.MODEL)
+        export(model, str(tmp_path / f"{name}.pt2"))
         prepared = Prepared(root / layout.PREPARED)
         cases = [
             (
@@ -214,7 +224,7 @@ def test_reports_are_self_contained_and_outputs_hold_no_path(houses, clouds, pho
 def test_an_old_model_is_scored_on_new_data_with_its_own_preprocessing(houses, tmp_path):
     def scores(root):
         folders = Prepared(root / layout.PREPARED), Splits(root / layout.SPLITS)
-        return scoring.score(houses / layout.MODEL, *folders)
+        return score(TrainedModel(houses / layout.MODEL), *folders)
 
     before, root = scores(houses), copy(houses, tmp_path)
     assert before["id"].tolist() == inspection.split_ids(houses)["test"].tolist()
@@ -280,7 +290,7 @@ def test_a_torchvision_backbone_starts_from_a_file_of_weights(photos, tmp_path):
 def test_later_formats_and_damaged_files_are_refused_clearly(classes, tmp_path):
     root = copy(classes, tmp_path)
     saved = torch.load(root / layout.MODEL)
-    saved["treadle_model"] |= {"format": 2, "version": "9.0"}
+    saved["treadle_model"] |= {"format": 99, "version": "9.0"}
     torch.save(saved, root / layout.MODEL)
     with pytest.raises(TreadleError, match=r"written by Treadle 9\.0"):
         run_stages(root, "test")
@@ -291,6 +301,27 @@ def test_later_formats_and_damaged_files_are_refused_clearly(classes, tmp_path):
     manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(TreadleError, match="later Treadle"):
         run_stages(root, "setup")
+
+
+def test_a_model_that_answers_otherwise_than_in_training_is_stopped(houses, photos, tmp_path):
+    for root in (houses, photos):
+        saved = torch.load(root / layout.MODEL)
+        saved["treadle_seal"]["packages"]["torch"] = "2.0.1"
+        weights = [one for one in saved["state_dict"].values() if one.ndim > 1]
+        for noise in (1e-6, 0.3):  # The first is what another processor's rounding amounts to.
+            for weight in weights:
+                weight *= 1 + noise * torch.randn_like(weight)
+            torch.save(saved, tmp_path / f"{noise}.ckpt")
+        TrainedModel(tmp_path / "1e-06.ckpt")
+        with pytest.raises(TreadleError, match=r"no longer answers.*torch was 2\.0\.1 and is now"):
+            TrainedModel(tmp_path / "0.3.ckpt")
+
+
+def test_a_metric_of_the_other_task_stops_the_fit_before_it_trains(classes, tmp_path):
+    root = copy(classes, tmp_path)
+    change(root, {"promotion.metric": "r2"})
+    with pytest.raises(TreadleError, match="does not report for classification"):
+        run_stages(root, "fit")
 
 
 def test_patience_ends_a_fit_early(classes, tmp_path):

@@ -1,6 +1,6 @@
 """`treadle export`."""
 
-from treadle_flows.promotion.choice import resolve_model
+from treadle_flows.promotion.choice import chosen_model
 
 
 def main(*, output: str = "models/model.pt2", model: str | None = None) -> None:
@@ -13,10 +13,8 @@ def main(*, output: str = "models/model.pt2", model: str | None = None) -> None:
     model
         champion, a version or a path. By default the champion, or with none the workspace's model.
     """
-    path, description = resolve_model(model)
-    print(f"Using {description}.")
+    with chosen_model(model) as files:
+        from treadle_tasks.usage.export import export
 
-    from treadle_tasks.usage.export import export
-
-    export(path, output)
+        export(files.load(use_gpu=False), output)
     print(f"Wrote {output}. Load it with torch.export.load({output!r}).module().")

@@ -1,8 +1,10 @@
 """`treadle predict`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from treadle_flows.promotion.choice import resolve_model
+from cyclopts import Parameter
+
+from treadle_flows.promotion.choice import chosen_model
 
 
 def main(
@@ -15,6 +17,8 @@ def main(
     sheet: str | None = None,
     decimal: Literal[".", ","] | None = None,
     date_order: Literal["day_first", "month_first"] | None = None,
+    learnt: Annotated[list[str] | None, Parameter(negative="")] = None,
+    converted: Annotated[list[str] | None, Parameter(negative="")] = None,
 ) -> None:
     """Write a table with a model's predictions for new inputs, in their order.
 
@@ -34,11 +38,14 @@ def main(
         For a table, in place of data.decimal.
     date_order
         For a table, in place of data.date_order.
+    learnt
+        For your own model, a file to add to data.learnt. May be repeated.
+    converted
+        For your own model, a file to add to data.converted. May be repeated.
     """
-    path, description = resolve_model(model)
-    print(f"Using {description}.")
-
-    from treadle_tasks.usage.prediction import predict
-
     reading = {"encoding": encoding, "sheet": sheet, "decimal": decimal, "date_order": date_order}
-    print(f"Wrote {predict(path, input, output, **reading):,} predictions to {output}.")
+    with chosen_model(model) as files:
+        from treadle_tasks.usage.prediction import predict
+
+        rows = predict(files.load(), input, output, learnt or (), converted or (), **reading)
+    print(f"Wrote {rows:,} predictions to {output}.")

@@ -1,63 +1,96 @@
 """Putting a night's version before the gate, and acting on the decision."""
 
 import math
-from pathlib import Path
 
-import numpy as np
-
-from treadle_flows.promotion import gate
-from treadle_flows.promotion.comparison import LOGGED, PER_SAMPLE_METRICS, Comparison, compare
+from treadle_flows.promotion import comparison, gate, pairing
+from treadle_flows.promotion.answers import Answer, ask
+from treadle_flows.promotion.comparison import LEAST_SAMPLES, LOGGED, Comparison, Role
+from treadle_flows.promotion.gate import Evidence
 from treadle_flows.promotion.metric import Metric
-from treadle_flows.promotion.recording import samples_of
-from treadle_flows.promotion.registry import Decision, Registry, Version
+from treadle_flows.promotion.registry import Decision, Registry, Reign, Version
 from treadle_flows.runs.deployed import DeployedRun
-from treadle_tasks import layout
 from treadle_tasks.errors import StageError
 from treadle_tasks.orchestration.stage_tasks import log
 
 
 def contest(run: DeployedRun, models: Registry, candidate: Version) -> Decision:
     """Judge the candidate against whoever is champion at the moment of the change."""
-    rules = run.params.promotion
-    metric = Metric.choose(rules, candidate.metrics)
     while True:
         reign = models.reign()
         if reign and reign.version == candidate.version:  # By an attempt that then crashed.
             decision = Decision(promoted=True, reason=reign.reason)
             break
-        champion = reign.version if reign else None
-        comparisons = [] if champion is None else _compare(run, models, metric, candidate, champion)
-        decision = gate.judge(rules, metric, metric.value(candidate.metrics), champion, comparisons)
-        if not decision.promoted or models.promote(candidate.version, decision.reason, reign):
+        decision = _decide(run, models, candidate, reign)
+        if not decision.promoted:
+            break
+        if models.promote(candidate.version, decision.reason, reign, decision.best):
             break
         log("The champion changed during the comparison, so it is made again.")
     models.decide(candidate.version, decision)
     return decision
 
 
-def _compare(
-    run: DeployedRun, models: Registry, metric: Metric, candidate: Version, rival: int
-) -> list[Comparison]:
-    champion = models.version(rival)
-    ours, theirs = samples_of(models, candidate), samples_of(models, champion)
-    if ours is None or theirs is None or metric.name not in PER_SAMPLE_METRICS:
-        new, old = metric.value(candidate.metrics), metric.value(champion.metrics)
-        gain = metric.gain(new, old, old)
-        return [Comparison(LOGGED, new, old, gain)] if math.isfinite(gain) else []
-
-    folder = run.root / layout.WORK / "gate"
-    paths = [models.fetch_model(version, folder) for version in (candidate, champion)]
-    outputs = {str(path): str(path.with_suffix(".npz")) for path in paths}
-    try:
-        run.call_with_gpus(1, "score", outputs=outputs)
-    except StageError as error:
+def _decide(
+    run: DeployedRun, models: Registry, candidate: Version, reign: Reign | None
+) -> Decision:
+    rules = run.params.promotion
+    metric = Metric.choose(rules, candidate.metrics)
+    numbers = dict.fromkeys([reign.version, reign.best or reign.version] if reign else [])
+    ours, *rivals = ask(run, models, [candidate, *map(models.version, numbers)])
+    if ours.broken or ours.unscored:
+        cause = ours.broken or ours.unscored
+        reason = f"It does not work as it is stored. {cause}"
+        return Decision(promoted=False, reason=reason, champion=reign.version if reign else None)
+    if rivals and rivals[0].unscored and not rivals[0].version.is_custom:
         raise StageError(
-            f"Versions {candidate.version} and {rival} could not be compared. "
-            f"{str(error).splitlines()[-1]} To use the new one: treadle promote {candidate.version}"
-        ) from None
-    return compare(metric, _scores(paths[0]), _scores(paths[1]), ours, theirs)
+            f"Versions {candidate.version} and {rivals[0].version.version} could not be compared. "
+            f"{rivals[0].unscored} To use the new one: treadle promote {candidate.version}"
+        )
+    decision = gate.judge(
+        rules, metric, metric.value(candidate.metrics), weigh(metric, ours, rivals)
+    )
+    return decision.model_copy(update={"champion_is_broken": bool(rivals and rivals[0].broken)})
 
 
-def _scores(model: Path) -> dict[str, np.ndarray]:
-    with np.load(model.with_suffix(".npz"), allow_pickle=False) as arrays:
-        return dict(arrays)
+def weigh(metric: Metric, ours: Answer, rivals: list[Answer]) -> Evidence:
+    """Compare the candidate with its rivals: the champion, then any better earlier one."""
+    evidence = Evidence()
+    if rivals:
+        champion, best = rivals[0], rivals[-1]
+        evidence.champion, evidence.best = champion.version.version, best.version.version
+        evidence.best_is_gone = bool(best.broken or best.unscored)
+        paired = _paired(metric, ours, champion)
+        # One that gives no answers must not hold its place by a lucky figure.
+        role = Role.GUARD if champion.broken else Role.MAIN
+        logged = _logged(metric, ours, champion, role)
+        evidence.against_champion = logged if paired is None else paired
+        if best is not champion:
+            paired = _paired(metric, ours, best)
+            logged = _logged(metric, ours, best, Role.GUARD)
+            evidence.against_best = logged if paired is None else paired
+    for one in rivals:
+        if cause := one.broken or one.unscored:
+            number = one.version.version
+            evidence.notes.append(f"Version {number} is compared by its old figure. {cause}")
+    if (not rivals or rivals[0].broken) and ours.scores and ours.samples:
+        alone = pairing.alone(ours.scores, ours.samples)
+        evidence.against_constant = comparison.against_constant(metric, alone)
+    return evidence
+
+
+def _paired(metric: Metric, ours: Answer, theirs: Answer) -> list[Comparison] | None:
+    if not (ours.scores and ours.samples and theirs.scores and theirs.samples):
+        return None
+    sets = list(pairing.paired_sets(ours.scores, theirs.scores, ours.samples, theirs.samples))
+    if not comparison.can_pair(metric, sets[0]):
+        return None
+    return [one for both in sets for one in comparison.compare(metric, both)]
+
+
+def _logged(metric: Metric, ours: Answer, theirs: Answer, role: Role) -> list[Comparison]:
+    new, old = (metric.value(one.version.metrics) for one in (ours, theirs))
+    gain = metric.gain(new, old, old)
+    sizes = [one.version.test_size for one in (ours, theirs)]
+    if not math.isfinite(gain) or any(size and size < LEAST_SAMPLES for size in sizes):
+        return []
+    return [Comparison(LOGGED, metric.name, role, new, old, gain)]

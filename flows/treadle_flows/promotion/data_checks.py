@@ -25,8 +25,8 @@ def problems(old: Json, new: Json, max_row_loss: float) -> list[str]:
         elif "unit" in before and now.get("unit", before["unit"]) != before["unit"]:
             found.append(f"the column {name!r} was in {before['unit']} and is now in {now['unit']}")
     if bool(old["classes"]) != bool(new["classes"]):
-        was, now_is = ("classes", "numbers") if old["classes"] else ("numbers", "classes")
-        found.append(f"the target held {was} and now holds {now_is}")
+        held, now_is = ("classes", "numbers") if old["classes"] else ("numbers", "classes")
+        found.append(f"the target held {held} and now holds {now_is}")
     else:
         present = {category_key(name) for name, count in new["classes"].items() if count}
         found += [
@@ -34,17 +34,24 @@ def problems(old: Json, new: Json, max_row_loss: float) -> list[str]:
             for name, count in old["classes"].items()
             if count and category_key(name) not in present
         ]
-    if old["rows"] - new["rows"] > max_row_loss * old["rows"]:
-        found.append(
-            f"{new['rows']:,} rows are left of {old['rows']:,}, a loss of more than "
-            f"{max_row_loss:.0%} (promotion.max_row_loss)"
-        )
-    return found
+    # Of a user's own DataModule, only splits with a length are counted.
+    was, sizes = old.get("sizes", {}), new.get("sizes", {})
+    found += [f"the {name} split is gone, or has no length" for name in was if name not in sizes]
+    counts = {"rows": (old["rows"], new["rows"])}
+    if "train" in was and "train" in sizes:
+        counts["training rows"] = was["train"], sizes["train"]
+    losses = [
+        f"{left:,} {what} are left of {had:,}, a loss of more than {max_row_loss:.0%} "
+        "(promotion.max_row_loss)"
+        for what, (had, left) in counts.items()
+        if had - left > max_row_loss * had
+    ]
+    return found + losses[:1]
 
 
 def drift(old: Json, new: Json) -> list[str]:
     """Changes worth a look: large enough to matter, and too large for chance."""
-    noise = _STANDARD_ERRORS * math.sqrt(1 / old["rows"] + 1 / new["rows"])
+    noise = _STANDARD_ERRORS * math.sqrt(1 / max(1, old["rows"]) + 1 / max(1, new["rows"]))
     found = []
     for name, before, now in _columns(old, new):
         if now is not None:

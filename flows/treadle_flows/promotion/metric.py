@@ -1,7 +1,6 @@
 """The one figure that decides on promotion."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,10 +8,10 @@ from typing import Any, Self
 from treadle.errors import ConfigurationError
 from treadle_tasks.errors import suggest
 from treadle_tasks.params import Promotion
+from treadle_tasks.params.directions import direction, words
+from treadle_tasks.reports.measures import beside_constants
 
 _PREFERRED = ("accuracy", "acc", "r2", "loss")
-_SCORES = {"accuracy", "acc", "r2", "f1", "auc", "auroc", "precision", "recall", "iou", "dice"}
-_ERRORS = {"loss", "error", "err", "rmse", "mse", "mae", "mape", "nll", "perplexity", "ece"}
 
 
 @dataclass(frozen=True)
@@ -21,13 +20,17 @@ class Metric:
 
     name: str
     maximise: bool
+    is_named: bool = False
+    """If the user has not named it, the gate looks at other measures as well."""
 
     @classmethod
     def choose(cls, rules: Promotion, figures: Mapping[str, Any]) -> Self:
         """The metric that `promotion` names, or the most telling of those that were logged."""
         name = rules.metric
         if name == "auto":
-            usual = (key for word in _PREFERRED for key in figures if word in _words(key))
+            own = [key for key, _, _ in beside_constants(figures)]
+            own.sort(key=lambda key: key not in _PREFERRED)
+            usual = (key for word in _PREFERRED for key in own if word in words(key))
             name = next(usual, next(iter(figures)) if len(figures) == 1 else "")
             if not name:
                 raise ConfigurationError(
@@ -38,11 +41,9 @@ class Metric:
                 f"promotion.metric is {name!r}, which the test stage does not report. "
                 + suggest(name, figures)
             )
-        if rules.mode != "auto":
-            return cls(name, rules.mode == "max")
-        if not _words(name) & (_SCORES | _ERRORS):
+        if (mode := direction(name) if rules.mode == "auto" else rules.mode) is None:
             raise ConfigurationError(f"Is more {name} better? Set promotion.mode to max or min.")
-        return cls(name, not _words(name) & _ERRORS)
+        return cls(name, mode == "max", is_named=rules.metric != "auto")
 
     def value(self, figures: Mapping[str, Any]) -> float:
         """The figure, or NaN where it is absent or was not a number."""
@@ -58,7 +59,3 @@ class Metric:
     def misses(self, value: float, floor: float) -> bool:
         """Whether a value is on the wrong side of the floor."""
         return value < floor if self.maximise else value > floor
-
-
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[^a-z0-9]+", name.lower()))

@@ -6,8 +6,9 @@ from typing import Any
 
 from treadle_flows import artifacts
 from treadle_flows.promotion.registry import Decision, Version
+from treadle_tasks.reports.measures import beside_constants
 
-_HEADER = ("compared on", "samples", "metric", "candidate", "champion", "gain", "95% interval")
+_HEADER = ("against", "on", "samples", "metric", "candidate", "rival", "gain", "95% interval")
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,11 @@ class NightReport:
         parts = [f"# {self.outcome}", artifacts.text(self.summary)]
         if rows := self._rows():
             parts += ["## Comparison", artifacts.table(_HEADER, rows)]
-        parts += [
-            "## Test split",
-            artifacts.table(("metric", "value"), self.version.metrics.items()),
+        figures = [
+            (name, value, "" if constant is None else constant)
+            for name, value, constant in beside_constants(self.version.metrics)
         ]
+        parts += ["## Test split", artifacts.table(("metric", "value", "a constant"), figures)]
         parts += ["## Drift", "\n".join(f"- {artifacts.text(line)}" for line in self._drift())]
         fetch = f"treadle models --report {self.version.version}"
         parts += ["## Report", f"{artifacts.text(report_location)}, or `{fetch}`"]
@@ -61,7 +63,7 @@ class NightReport:
     def _rows(self) -> list[tuple[Any, ...]]:
         return [
             (
-                *(one["on"], one["samples"] or "", one["metric"]),
+                *(one["against"], one["on"], one["samples"] or "", one["metric"]),
                 *(one["candidate"], one["champion"], one["gain"]),
                 "" if one["low"] is None else f"{one['low']:.4g} to {one['high']:.4g}",
             )

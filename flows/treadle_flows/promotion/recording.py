@@ -9,7 +9,7 @@ from typing import Any
 from treadle.errors import ConfigurationError
 from treadle.version import __version__
 from treadle_flows import artifacts
-from treadle_flows.promotion import housekeeping, registry
+from treadle_flows.promotion import housekeeping, registry, sealed
 from treadle_flows.promotion.registry import Registry, Version
 from treadle_flows.promotion.samples import Samples
 from treadle_flows.runs.checkout import Checkout
@@ -17,6 +17,7 @@ from treadle_flows.runs.deployed import DeployedRun, deployed_run
 from treadle_flows.scheduling.api import this_run
 from treadle_flows.scheduling.recovery import origin
 from treadle_tasks import inspection, layout, params
+from treadle_tasks.data.made_files import sha256
 from treadle_tasks.orchestration.stage_tasks import log
 
 
@@ -66,19 +67,25 @@ def record(
         parameters=run.params.model_dump(mode="json"),
         data_hash=run.dvc.call("outputs", stage="prepare_data")[layout.PREPARED.as_posix()],
         inputs=inputs,
-        model_sha256=registry.sha256(model),
+        model_sha256=sha256(model),
         treadle=__version__,
         commit=run.base,
         experiment=run.keep(),
         started_from=start.version if start else None,
         source_pin=pin.read_text() if pin.exists() else None,
         data=inspection.data_summary(run.root),
+        sealed=True,
+        per_sample=(run.root / inspection.OWN_SAMPLES).exists(),
     )
     files = {registry.MODEL: model, registry.REPORT: run.root / layout.REPORT}
     with tempfile.TemporaryDirectory() as scratch:
         if samples := Samples.of_project(run.root, samples_of(models, start) if start else None):
             files[registry.SAMPLES] = Path(scratch, registry.SAMPLES)
             samples.save(files[registry.SAMPLES])
+        if version.is_custom:
+            files[registry.CODE] = Path(scratch, registry.CODE)
+            sealed.pack(run, files[registry.CODE])
+            version.code_sha256 = sha256(files[registry.CODE])
         run.archive(version.file(registry.SNAPSHOT), run.result_files())
         version = models.add(version, files)
     log(f"Registered version {version.version}.")
@@ -86,8 +93,8 @@ def record(
 
 
 def samples_of(models: Registry, version: Version) -> Samples | None:
-    """A version's samples; None if it came from a user's own DataModule."""
-    if version.data is None:
+    """A version's samples; None if a user's own Module gave nothing for them."""
+    if version.is_custom and not version.per_sample:
         return None
     with tempfile.TemporaryDirectory() as scratch:
         models.fetch(version, registry.SAMPLES, Path(scratch, registry.SAMPLES))

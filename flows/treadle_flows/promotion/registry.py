@@ -4,7 +4,6 @@ No record is ever changed. A version takes its number, and a champion its turn, 
 that must not exist yet, so runs that finish together cannot overwrite each other.
 """
 
-import hashlib
 import itertools
 import uuid
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from treadle.errors import TreadleError
 from treadle_flows.runs.store import Store
+from treadle_tasks.data.made_files import sha256
 
 FOLDER = "registry"
 FILES = f"{FOLDER}/files"
@@ -24,12 +24,17 @@ MODEL = "model.ckpt"
 REPORT = "report.html"
 SNAPSHOT = "snapshot.tar.gz"
 SAMPLES = "samples.npz"
+CODE = "code.tar.gz"
 
 _Record = TypeVar("_Record", bound=BaseModel)
 
 
 def _now() -> datetime:
     return datetime.now(UTC)
+
+
+class DamagedVersionError(TreadleError):
+    """One of a version's files is gone, or is not what was stored."""
 
 
 class Version(BaseModel):
@@ -57,6 +62,23 @@ class Version(BaseModel):
     source_pin: str | None = None
     data: dict[str, Any] | None = None
     """The columns, classes and number of rows."""
+    sealed: bool = False
+    """Whether its model has stored inputs to replay."""
+    code_sha256: str | None = None
+    """Of the archive with a user's own code and learnt files. Without one, the snapshot serves."""
+    per_sample: bool = False
+    """Whether a user's own Module gives values for each test sample."""
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether it is a user's own Module."""
+        return bool(self.parameters.get("data", {}).get("recipe") == "custom")
+
+    @property
+    def test_size(self) -> int | None:
+        """The number of test samples of a user's own DataModule, if it could be counted."""
+        size: int | None = (self.data or {}).get("sizes", {}).get("test")
+        return size
 
     def file(self, name: str) -> str:
         """The name in the store of one of the version's files."""
@@ -74,6 +96,8 @@ class Reign(BaseModel):
     version: int
     reason: str
     since: datetime = Field(default_factory=_now)
+    best: int | None = None
+    """The earlier champion whose level candidates must keep as well, if it is not this one."""
 
 
 class Decision(BaseModel):
@@ -82,6 +106,9 @@ class Decision(BaseModel):
     promoted: bool
     reason: str
     champion: int | None = None
+    champion_is_broken: bool = False
+    best: int | None = None
+    """As in `Reign`, should the version be promoted."""
     comparisons: list[dict[str, Any]] = []
 
 
@@ -133,12 +160,15 @@ class Registry:
         turns = self._numbers("champions")
         return self._record(Reign, "champions", turns[-1]) if turns else None
 
-    def promote(self, number: int, reason: str, after: Reign | None) -> bool:
+    def promote(
+        self, number: int, reason: str, after: Reign | None, best: int | None = None
+    ) -> bool:
         """Make a version the champion, unless the reign `after` has already been followed."""
         self.version(number)
         if not self.settle(number, pruned=False):
             raise self._gone(number)
-        return self.begin(Reign(turn=after.turn + 1 if after else 1, version=number, reason=reason))
+        turn = after.turn + 1 if after else 1
+        return self.begin(Reign(turn=turn, version=number, reason=reason, best=best))
 
     def begin(self, reign: Reign) -> bool:
         """Record a reign, unless another has taken its turn."""
@@ -178,14 +208,18 @@ class Registry:
             raise self._gone(version.version) from None
 
     def fetch_model(self, version: Version, folder: Path) -> Path:
-        """The version's checkpoint, kept in a local folder and checked against its hash."""
-        path = folder / f"{version.model_sha256[:16]}.ckpt"
-        if not path.exists() or sha256(path) != version.model_sha256:
-            self.fetch(version, MODEL, path)
-            if sha256(path) != version.model_sha256:
+        """The version's checkpoint."""
+        return self.fetch_checked(version, MODEL, version.model_sha256, folder)
+
+    def fetch_checked(self, version: Version, name: str, digest: str, folder: Path) -> Path:
+        """One of a version's files, kept in a local folder and checked against its hash."""
+        path = folder / f"{digest[:16]}{Path(name).suffix}"
+        if not path.exists() or sha256(path) != digest:
+            self.fetch(version, name, path)
+            if sha256(path) != digest:
                 path.unlink()
-                raise TreadleError(
-                    f"{self.store.locate(version.file(MODEL))} is damaged. Restore it from a "
+                raise DamagedVersionError(
+                    f"{self.store.locate(version.file(name))} is damaged. Restore it from a "
                     "backup, or roll back with `treadle promote VERSION`."
                 )
         return path
@@ -193,7 +227,8 @@ class Registry:
     def _gone(self, number: int) -> TreadleError:
         is_pruned = self.fates().get(number)
         cause = "was refused, and has been pruned" if is_pruned else "has lost a file"
-        return TreadleError(f"Version {number} {cause}. Choose another from `treadle models`.")
+        remedy = "Choose another from `treadle models`."
+        return DamagedVersionError(f"Version {number} {cause}. {remedy}")
 
     def _numbers(self, kind: str) -> list[int]:
         stems = (Path(entry.name).stem for entry in self.store.entries(f"{FOLDER}/{kind}"))
@@ -218,12 +253,6 @@ class Registry:
             return form.model_validate(document)
         except ValidationError:
             raise self.store.damaged(name) from None
-
-
-def sha256(path: Path) -> str:
-    """A file's hash."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _name(kind: str, number: int) -> str:

@@ -1,6 +1,6 @@
 """Which samples a model has learnt from, and which it was judged on."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Self
 
@@ -23,14 +23,18 @@ class Samples:
 
     @classmethod
     def of_project(cls, root: Path, start: Self | None = None) -> Self | None:
-        """From a project's splits; None for a user's own DataModule."""
+        """From a project's splits, or from what a user's own Module gave for each sample."""
+        inherited = [start.seen] if start else []
         if (ids := inspection.split_ids(root)) is None:
-            return None
+            if not (root / inspection.OWN_SAMPLES).exists():
+                return None
+            own = cls.load(root / inspection.OWN_SAMPLES)
+            return replace(own, seen=np.unique(np.concatenate([own.seen, *inherited])))
         prepared, splits = Prepared(root / layout.PREPARED), Splits(root / layout.SPLITS)
         targets = prepared["targets"][prepared.items(splits.test)]
         if classes := prepared.manifest["classes"]:
             targets = np.array(classes)[targets]
-        seen = np.concatenate([ids["train"], ids["val"], *([start.seen] if start else [])])
+        seen = np.concatenate([ids["train"], ids["val"], *inherited])
         return cls(np.unique(seen), splits.identity[prepared.owners(splits.test)], targets)
 
     @classmethod

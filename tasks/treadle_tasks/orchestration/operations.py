@@ -139,7 +139,7 @@ class Operations:
 
     def score(self, outputs: dict[str, str]) -> None:
         """Score checkpoints on the test split, all at once, each into its file."""
-        command = [sys.executable, "-P", "-m", "treadle_tasks.scoring"]
+        command = [sys.executable, "-P", "-m", "treadle_tasks.usage.gate_scores"]
         children = [subprocess.Popen([*command, *one]) for one in outputs.items()]
         if status := max((child.wait() for child in children), key=abs):
             raise CommandFailedError("scoring", status)

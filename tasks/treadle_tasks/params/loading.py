@@ -106,7 +106,9 @@ def _explain(error: pydantic.ValidationError) -> str:
         elif problem["type"] == "model_type":
             sentences[key] = f"{key} should be a section with keys of its own."
         elif "." not in key:
-            sentences[key] = f"{key}: {message}.".removeprefix(": ")
+            sentences[key] = f"{key}: {message}".removeprefix(": ") + "." * (
+                message[-1] not in ".?"
+            )
         elif key in sentences:  # another member of a union
             sentences[key] = f"{sentences[key][:-1]} or {message.removeprefix('should be ')}."
         else:

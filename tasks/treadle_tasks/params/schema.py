@@ -1,13 +1,17 @@
 """The sections and keys of params.yaml."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from treadle.errors import ConfigurationError
+from treadle_tasks.errors import suggest
 from treadle_tasks.layout import outputs
+from treadle_tasks.params.directions import direction
 
 RecipeName = Literal["images", "table", "graphs", "custom"]
 ColumnKind = Literal["number", "category", "date", "ignore"]
@@ -24,6 +28,18 @@ def _text_from_integer(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
+def _list_from_text(value: object) -> object:
+    return [value] if isinstance(value, str) else [] if value is None else value
+
+
+def _check_mode(name: str | None, mode: str) -> None:
+    if name and mode != "auto" and direction(name) not in (None, mode):
+        raise ValueError(
+            f"mode is {mode}, but {'more' if mode == 'min' else 'less'} {name} is better. Set mode "
+            f"to auto. If you do mean {mode}, log the value under a name that starts with neg_"
+        )
+
+
 def _check_import_path(value: str) -> str:
     if not re.fullmatch(r"[^\W\d]\w*(\.\w+)*[.:]\w+", value):
         raise ValueError("should be an import path such as my_model.Classifier")
@@ -32,6 +48,7 @@ def _check_import_path(value: str) -> str:
 
 Flag = Annotated[bool, BeforeValidator(_flag_from_word)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_text_from_integer)]
+Patterns = Annotated[list[Name], BeforeValidator(_list_from_text)]
 ImportPath = Annotated[str, AfterValidator(_check_import_path)]
 Count = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -72,6 +89,8 @@ class Data(Section):
     # custom
     datamodule: ImportPath | None = None
     args: dict[str, JsonValue] = {}
+    learnt: Patterns = []
+    converted: Patterns = []
 
 
 class Split(Section):
@@ -109,7 +128,14 @@ class Model(Section):
     module: ImportPath | None = None
     args: dict[str, JsonValue] = {}
     monitor: Name | None = "val_loss"
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["auto", "min", "max"] = "min"
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_mode(self.monitor, self.mode)
+        if self.monitor and self.mode == "auto" and direction(self.monitor) is None:
+            raise ValueError(f"is more {self.monitor} better? Set mode to max or min")
+        return self
 
 
 class Optimizer(Section):
@@ -164,6 +190,21 @@ class Promotion(Section):
     notify: Name | None = None
     keep: Count = 10
 
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_mode(self.metric, self.mode)
+        return self
+
+
+METRICS = {
+    "classification": (
+        "accuracy", "balanced_accuracy", "auc", "average_precision", "macro_f1", "loss",
+        "calibration_error",
+    ),
+    "regression": ("r2", "rmse", "mae", "median_error", "loss"),
+}  # fmt: skip
+"""What the built-in recipes report, by task."""
+
 
 # Keys that only some recipes read. Setting one for another recipe is an error, not a no-op.
 _RECIPE_KEYS: dict[tuple[RecipeName, ...], tuple[str, ...]] = {
@@ -182,7 +223,7 @@ _RECIPE_KEYS: dict[tuple[RecipeName, ...], tuple[str, ...]] = {
         "optimizer.name", "optimizer.lr", "optimizer.weight_decay", "optimizer.schedule",
     ),
     ("custom",): (
-        "data.datamodule", "data.args",
+        "data.datamodule", "data.args", "data.learnt", "data.converted",
         "model.module", "model.args", "model.monitor", "model.mode",
     ),
 }  # fmt: skip
@@ -242,7 +283,19 @@ class Params(Section):
                 f"trainer.batch_size ({self.trainer.batch_size}) is split over "
                 f"{self.ranks} ranks, so it must be at least {self.ranks}"
             )
+        self.check_metric("classification" if recipe == "images" else self.data.task)
         return self
+
+    def check_metric(self, task: str | None) -> None:
+        """Stop if the test stage of a built-in recipe will not report `promotion.metric`."""
+        known = METRICS.get(task or "auto") or dict.fromkeys(chain(*METRICS.values()))
+        name = self.promotion.metric
+        if self.data.recipe != "custom" and name not in ("auto", *known):
+            kind = f" for {task}" if task in METRICS else ""
+            raise ConfigurationError(
+                f"promotion.metric is {name!r}, which the test stage does not report{kind}. "
+                + suggest(name, known)
+            )
 
     def _unread_keys(self) -> dict[str, tuple[RecipeName, ...]]:
         return {

@@ -17,7 +17,7 @@ class Reader(Protocol):
     def prepare_inputs(
         self, source: Path, options: Data, preprocessing: Json, folder: Path
     ) -> Prepared:
-        """Write samples into `folder` as a model with this preprocessing takes them."""
+        """Write samples into `folder` as a model of a built-in recipe takes them."""
 
 
 def for_recipe(recipe: str) -> Reader:

@@ -1,35 +1,63 @@
 """A user's own DataModule prepares its data in a folder that DVC then versions."""
 
-import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
-from treadle import seed_everything
-from treadle_tasks.data import Json, Prepared, own_code
-from treadle_tasks.errors import DataError
+from treadle import DataModule, seed_everything, storage
+from treadle_tasks.data import Json, Prepared, made_files, own_code
+from treadle_tasks.errors import DataError, listing
 from treadle_tasks.params import Data
 from treadle_tasks.readers.sources import Source
 
+# Unlisted files up to this size stay with the model, in case they turn out to be learnt.
+_MOST_KEPT_BYTES = 16 << 20
+
 
 def prepare(source: Path | None, options: Data, folder: Path) -> Prepared:
-    """Copy the source, if there is one, and let the DataModule's `prepare_data` add to it."""
+    """Fill `data_dir`, and note which of its files the model may need for new input."""
     files = folder / own_code.FILES
+    data, changed = fill(files, source, options.model_dump(), {})
+    sizes = {entry.name: entry.size for entry in storage.walk(files)}
+    for pattern in options.learnt:
+        if not made_files.matching(sizes, [pattern]):
+            raise DataError(
+                f"data.learnt names {pattern!r}, and data_dir has no such file after prepare_data. "
+                f"It has {listing(list(sizes), 10) or 'none'}."
+            )
+    learnt = made_files.matching(sizes, options.learnt)
+    unlisted = sorted({*changed} - {*learnt, *made_files.matching(changed, options.converted)})
+    if unlisted and own_code.overrides(data, "predict_dataloader"):
+        print(
+            f"prepare_data wrote {listing(unlisted, 5)}. For `treadle predict`, list what it fits "
+            "to the training data in data.learnt, and the rest in data.converted."
+        )
+    are_small = sum(sizes.get(name, 0) for name in unlisted) <= _MOST_KEPT_BYTES
+    manifest = {
+        "recipe": "custom",
+        "made": made_files.hashes(files, sorted(learnt + unlisted)),
+        "kept": learnt + [name for name in unlisted if are_small and name in sizes],
+    }
+    return Prepared.write(folder, manifest)
+
+
+def fill(
+    files: Path, source: Path | None, options: Json, learnt: Mapping[str, Path]
+) -> tuple[DataModule, list[str]]:
+    """Copy the source and any learnt files, and call `prepare_data`; also gives what it changed."""
     files.mkdir(parents=True)
+    copies = {}
     if source is not None:
         listed = Source(source, hidden=True)
-        for name in listed.names:
-            (files / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(listed.root / name, files / name)
-    seed_everything(0, verbose=False)
-    data = own_code.datamodule(options.model_dump(), files)
-    if source is not None and not data.has_prepared_data:
-        raise DataError(
-            f"{options.datamodule} takes no `data_dir`, so it cannot be given data.source. "
-            "Add that argument to its constructor, or set data.source to null."
-        )
-    data.prepare_data()
-    return Prepared.write(folder, {"recipe": "custom"})
-
-
-def prepare_inputs(source: Path, options: Data, preprocessing: Json, folder: Path) -> Prepared:
-    """New inputs go the same way as the training data did."""
-    return prepare(source, options, folder)
+        copies = {name: listed.root / name for name in listed.names}
+    for name, path in {**copies, **learnt}.items():
+        made_files.place(path, files / name)
+    with made_files.watching(files) as changed:
+        seed_everything(0, verbose=False)
+        data = own_code.datamodule(options, files)
+        if source is not None and not data.has_prepared_data:
+            raise DataError(
+                f"{options['datamodule']} takes no `data_dir`, so it cannot be given data.source. "
+                "Add that argument to its constructor, or set data.source to null."
+            )
+        data.prepare_data()
+    return data, changed

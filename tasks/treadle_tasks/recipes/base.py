@@ -1,5 +1,6 @@
 """What the stages ask of a recipe."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from treadle import Module
+from treadle import Module, checkpoint
 from treadle_tasks.data import Array, Json, Prepared, Splits
 from treadle_tasks.recipes.batches import Batches, batch_starts
 from treadle_tasks.recipes.card import Card
@@ -53,6 +54,17 @@ class Recipe(ABC):
     @abstractmethod
     def module(self) -> Module:
         """The model, with fresh weights."""
+
+    def restored(self, saved: Json) -> Module:
+        """The model with a checkpoint's weights, on the CPU and ready to answer."""
+        module = self.module()
+        module.configure_model()
+        return self._with_weights(module, saved)
+
+    def _with_weights(self, module: Module, saved: Json) -> Module:
+        # A user's `on_load_checkpoint` may change what it is given.
+        checkpoint.restore_module(module, saved | {"state_dict": copy.copy(saved["state_dict"])})
+        return module.eval()
 
     def load_pretrained(self, module: Module, weights: bool | str) -> None:  # noqa: B027
         """Take the weights that `model.pretrained` names, where the recipe has any."""

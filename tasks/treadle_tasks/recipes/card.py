@@ -1,4 +1,4 @@
-"""model.ckpt: weights, and a card with all that is needed to use them."""
+"""model.ckpt: weights, a card with all that is needed to use them, and a seal."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -12,9 +12,11 @@ from treadle.errors import CheckpointError
 from treadle.version import __version__
 from treadle_tasks.data import Json, Prepared, Splits
 from treadle_tasks.params import Params
+from treadle_tasks.recipes.seal import Seal
 
-_FORMAT = 1
+_FORMAT = 2  # Format 1 has no seal.
 _KEY = "treadle_model"
+_SEAL = "treadle_seal"
 # What only resuming needs. Some of it holds paths and times, which would differ between runs.
 _TRAINING_STATE = ("callbacks", "optimizer_states", "lr_schedulers", "loops", "treadle")
 
@@ -51,14 +53,15 @@ class Card:
         )
 
 
-def save_model(saved: Json, card: Card, path: Path) -> None:
-    """Publish a training checkpoint. The bytes follow from the weights and the card alone."""
+def save_model(saved: Json, card: Card, seal: Seal, path: Path) -> None:
+    """Publish a training checkpoint. Its bytes hold no time and no path."""
     kept = {key: value for key, value in saved.items() if key not in _TRAINING_STATE}
     kept["state_dict"] = {
         key: value.clone() if isinstance(value, torch.Tensor) else value
         for key, value in saved["state_dict"].items()
     }
     kept[_KEY] = json.loads(json.dumps({"format": _FORMAT, **asdict(card)}))
+    kept[_SEAL] = dict(vars(seal))
     checkpoint.save(kept, path)
 
 
@@ -73,3 +76,8 @@ def load_model(path: Path) -> tuple[Json, Card]:
     if fields.pop("format") > _FORMAT:
         raise CheckpointError(f"{path} was written by Treadle {fields['version']}. Upgrade to it.")
     return saved, Card(**fields)
+
+
+def seal_of(saved: Json) -> Seal | None:
+    """A published checkpoint's seal, if it has one."""
+    return Seal(**saved[_SEAL]) if _SEAL in saved else None

@@ -1,15 +1,30 @@
 """The recipe `custom`: the user's own Module and DataModule."""
 
+import copy
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from treadle import DataModule, Module, Trainer, seed_everything
+import numpy as np
+
+from treadle import Callback, DataModule, Module, Trainer, seed_everything
 from treadle.errors import ConfigurationError
-from treadle_tasks.data import Json, Prepared, Splits, own_code
+from treadle_tasks import dependencies
+from treadle_tasks.data import Array, Json, Prepared, Splits, own_code, stable_keys
+from treadle_tasks.params.directions import direction
+from treadle_tasks.recipes import per_sample
 from treadle_tasks.recipes.base import Recipe
 
 _LOADERS = {"validate": "val_dataloader", "test": "test_dataloader"}
+
+
+class Evaluation(NamedTuple):
+    """What a Module gave on one split."""
+
+    metrics: dict[str, float]
+    scores: dict[str, Array]
+    """For each test sample, if the test step returns anything for them."""
+    recorder: per_sample.PerSample
 
 
 class CustomRecipe(Recipe):
@@ -17,7 +32,8 @@ class CustomRecipe(Recipe):
 
     @property
     def monitor(self) -> tuple[str | None, str]:
-        return self.model_options["monitor"], self.model_options["mode"]
+        name, mode = self.model_options["monitor"], self.model_options["mode"]
+        return name, (direction(name or "") or "min") if mode == "auto" else mode
 
     def default_batch_size(self) -> int:
         return 32
@@ -28,16 +44,36 @@ class CustomRecipe(Recipe):
     def module(self) -> Module:
         return own_code.build(self.model_options["module"], Module, self.model_options["args"], {})
 
-    def datamodule(self, data_dir: Path, stage: str, ranks: int = 1) -> DataModule:
+    def code_files(self, home: Path = Path()) -> list[str]:
+        """The project's files behind the two classes."""
+        classes = self.card.params["data"]["datamodule"], self.model_options["module"]
+        return dependencies.own_code([name.rpartition(".")[0] for name in classes], home)
+
+    def restored(self, saved: Json, data: DataModule | None = None) -> Module:
+        """With `data`, which must be set up, the Module's own `setup` runs first."""
+        if data is None:
+            return super().restored(saved)
+        module, data = self.module(), copy.copy(data)
+        data.record_call("setup", "predict")
+        vars(data).update(predict_dataloader=list, teardown=None)
+        self.trainer("cpu", limit_predict_batches=0).predict(module, datamodule=data)
+        return self._with_weights(module, saved)
+
+    def datamodule(
+        self, data_dir: Path, stage: str, ranks: int = 1, seed: int | None = None
+    ) -> DataModule:
         """The DataModule, set up under one seed so that every stage draws the same splits."""
         if self.batch_size % ranks:
             raise ConfigurationError(
                 f"trainer.batch_size ({self.batch_size}) is split evenly over {ranks} ranks. "
                 f"Make it a multiple of {ranks}."
             )
-        options, seed = self.card.params["data"], self.card.params["split"]["seed"]
+        seed = self.card.params["split"]["seed"] if seed is None else seed
         seed_everything(seed, verbose=False)
-        data = own_code.datamodule(options, data_dir, self.batch_size // ranks, seed)
+        stable_keys.latest.clear()
+        data = own_code.datamodule(
+            self.card.params["data"], data_dir, self.batch_size // ranks, seed
+        )
         if not data.has_prepared_data:
             data.prepare_data()
         data.setup(stage)
@@ -55,38 +91,49 @@ class CustomRecipe(Recipe):
         return {"datamodule": data}
 
     def evaluate(
-        self, model: Path, prepared: Prepared, stage: str, device: str
-    ) -> dict[str, float]:
+        self,
+        model: Path | None,
+        data: DataModule,
+        stage: str,
+        device: str,
+        batches: int | None = None,
+    ) -> Evaluation:
         """What the Module logs in `validate` or `test`, without the stage's prefix."""
-        # Many DataModules make their validation set only when they are set up for fitting.
-        data = self.datamodule(
-            prepared.folder / own_code.FILES, "fit" if stage == "validate" else stage
-        )
         module, step = self.module(), "validation_step" if stage == "validate" else "test_step"
+        recorder = per_sample.PerSample()
         if not (own_code.overrides(module, step) and own_code.overrides(data, _LOADERS[stage])):
             print(f"Nothing to {stage}: that needs {step} and {_LOADERS[stage]}.")
-            return {}
+            return Evaluation({}, {}, recorder)
         data.record_call("setup", stage)
         # The Trainer restores the Module after its `setup`, and the DataModule's state too.
-        run = getattr(self.trainer(device), stage)
-        results = run(module, datamodule=data, ckpt_path=str(model), verbose=False)
+        run = getattr(self.trainer(device, [recorder], limit_test_batches=batches), stage)
+        results = run(module, datamodule=data, ckpt_path=model and str(model), verbose=False)
         logged = {name: float(value) for result in results for name, value in result.items()}
         metrics: dict[str, float] = {}
         for name, value in sorted(logged.items()):
-            short = name
-            for prefix in ("val_", "val/", "valid_", "validation_", "test_", "test/"):
-                short = short.removeprefix(prefix) if short == name else short
-            if not math.isfinite(value):
+            short = per_sample.short_name(name)
+            if not math.isfinite(value) and model:
                 raise ConfigurationError(f"The Module logged {name} = {value} in {stage}.")
             metrics[name if short in logged or short in metrics else short] = value
-        return metrics
+        scores = recorder.scores(metrics, stable_keys.latest)
+        return Evaluation(metrics | per_sample.figures(scores, metrics), scores, recorder)
 
-    def trainer(self, device: str) -> Trainer:
+    def seen(self, found: Evaluation, data_dir: Path) -> Array:
+        """The samples to train and validate on, as `seen_id` in the scores knows them."""
+        if found.scores["seen_id"] is not found.scores["own_id"]:
+            return np.concatenate(stable_keys.latest[:2])
+        return found.recorder.seen(self.datamodule(data_dir, "fit"))
+
+    def trainer(
+        self, device: str, callbacks: list[Callback] | None = None, **limits: Any
+    ) -> Trainer:
         """A quiet Trainer for using the model on one device."""
         return Trainer(
             accelerator=device,
             devices=1,
+            callbacks=callbacks,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
+            **limits,
         )

@@ -8,6 +8,7 @@ import numpy as np
 from treadle.errors import NonFiniteError
 from treadle_tasks.data import Array, Json, Prepared
 from treadle_tasks.recipes import Card
+from treadle_tasks.reports import measures
 from treadle_tasks.scoring import Predictions
 
 _BINS = 10
@@ -43,16 +44,10 @@ class Classification(Assessment):
         self.predicted = probabilities.argmax(1)
         self.confidence = probabilities.max(1).astype(np.float64)
         self.is_right = self.predicted == actual
-        of_actual = probabilities[np.arange(len(actual)), actual].astype(np.float64)
-        self.losses = -np.log(np.maximum(of_actual, np.finfo(np.float32).tiny))
-        scored = [row["f1"] for row in self.per_class() if row["f1"] is not None]
+        self.losses = measures.log_losses(actual, probabilities)
         gaps = [abs(b["predicted"] - b["actual"]) * b["samples"] for b in self.calibration()]
-        self.metrics = {
-            "loss": float(self.losses.mean()),
-            "accuracy": float(self.is_right.mean()),
-            "macro_f1": float(np.mean(scored)),
-            "calibration_error": sum(gaps) / len(actual),
-        }
+        self.metrics = measures.figures(actual, probabilities)
+        self.metrics["calibration_error"] = sum(gaps) / len(actual)
 
     def per_class(self) -> list[Json]:
         """Precision, recall and F1; None where a class never occurs, or is never predicted."""
@@ -94,14 +89,8 @@ class Regression(Assessment):
         super().__init__(card, actual.astype(np.float64), predictions)
         self.residuals = predictions.values - self.actual
         squared = np.square(self.residuals).mean(0)
-        variance = self.actual.var(0)
-        explained = np.where(variance > 0, 1 - squared / np.where(variance, variance, 1), 0)
-        self.metrics = {
-            "loss": float((squared / np.square(card.preprocessing["targets"]["deviation"])).mean()),
-            "rmse": float(np.sqrt(squared.mean())),
-            "mae": float(np.abs(self.residuals).mean()),
-            "r2": float(explained.mean()),
-        }
+        loss = (squared / np.square(card.preprocessing["targets"]["deviation"])).mean()
+        self.metrics = {"loss": float(loss)} | measures.figures(self.actual, predictions.values)
 
     def pairs(self) -> list[Json]:
         """With the tenths of the actual values for classes."""

@@ -13,7 +13,7 @@ import numpy as np
 from treadle_tasks.data import Json, Prepared, Splits
 from treadle_tasks.data.images import as_image
 from treadle_tasks.recipes import Card
-from treadle_tasks.reports import charts
+from treadle_tasks.reports import charts, measures
 from treadle_tasks.reports.assessment import Assessment, Classification, Regression
 from treadle_tasks.reports.charts import Chart, Point, chart
 
@@ -47,7 +47,7 @@ def render(
         frame=charts,
         summary=splits.summary,
         params=card.params | {"data": prepared.options},
-        metrics=metrics,
+        metrics=measures.beside_constants(metrics),
         curves=_curves(curves),
         charts=_charts(found),
         per_class=classified.per_class() if classified else None,

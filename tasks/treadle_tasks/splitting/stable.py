@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from treadle_tasks.data import Role
+from treadle_tasks.data import Role, stable_keys
 from treadle_tasks.data.hashing import hash_bytes
 from treadle_tasks.errors import DataError
 from treadle_tasks.splitting import assignment
@@ -38,6 +38,7 @@ def stable_split(
         raise DataError("stable_split needs shares of 0 or more that leave something to train on.")
     roles = assignment.by_hash(identity, {Role.VALIDATION: validation, Role.TEST: test}, seed)
     parts = (Role.TRAIN, Role.VALIDATION, Role.TEST)
+    stable_keys.latest[:] = [identity[roles == role] for role in parts]
     return [Subset(samples, np.flatnonzero(roles == role).tolist()) for role in parts]
 
 

@@ -12,9 +12,10 @@ from treadle.errors import ConfigurationError
 from treadle_tasks import layout, recipes
 from treadle_tasks.data import Prepared, Splits, write_json
 from treadle_tasks.params import Params
-from treadle_tasks.recipes import Card, Recipe
+from treadle_tasks.recipes import BuiltInRecipe, Card, Recipe, replay
 from treadle_tasks.recipes.card import save_model
-from treadle_tasks.recipes.history import History
+from treadle_tasks.recipes.custom import CustomRecipe
+from treadle_tasks.recipes.history import History, check_direction
 from treadle_tasks.recipes.warm_start import warm_start
 from treadle_tasks.stages import resume
 from treadle_tasks.stages.runner import Job
@@ -25,6 +26,7 @@ def run(job: Job) -> None:
     params = job.params
     prepared, splits = Prepared(layout.PREPARED), Splits(layout.SPLITS)
     card, weights = Card.describe(params, prepared, splits), None
+    params.check_metric(card.task)
     if params.model.init_from:
         card, weights = warm_start(card, Path(params.model.init_from))
     recipe = recipes.for_card(card)
@@ -55,7 +57,13 @@ def run(job: Job) -> None:
             "not bring a ModelCheckpoint of its own."
         )
     saved = checkpoint.load(best.best_model_path)
-    save_model(saved, recipe.card, job.output(layout.MODEL))
+    check_direction(history.epochs, monitor, mode, saved["epoch"])
+    if isinstance(recipe, CustomRecipe):
+        seal = replay.seal_own(recipe, saved, prepared, data["datamodule"])
+    else:
+        assert isinstance(recipe, BuiltInRecipe)
+        seal = replay.seal_built_in(recipe, saved, prepared, splits)
+    save_model(saved, recipe.card, seal, job.output(layout.MODEL))
     kept = history.epochs[saved["epoch"]]
     write_json(job.output(layout.CURVES), [recipe.curve_point(each) for each in history.epochs])
     figures = {

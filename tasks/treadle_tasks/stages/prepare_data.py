@@ -11,17 +11,18 @@ from treadle_tasks.stages.runner import Job
 def run(job: Job) -> None:
     """Write data/prepared."""
     data = job.params.data
-    source = _local(data.source, job) if data.source else None
+    source = local_source(data.source, job.staging) if data.source else None
     prepared = readers.for_recipe(data.recipe).prepare(source, data, job.output(layout.PREPARED))
     write_json(prepared.folder / "options.json", job.params.record("data"))
 
 
-def _local(source: str, job: Job) -> Path:
+def local_source(source: str, scratch: Path) -> Path:
+    """Where `data.source` is on this machine."""
     if not storage.is_remote(source):
         return Path(source)
     if layout.SOURCE_COPY.is_dir():
         return layout.SOURCE_COPY
     # The copy of a single object has lost its name, whose ending tells its format.
-    named = job.staging / Path(source).name
+    named = scratch / Path(source).name
     named.symlink_to(layout.SOURCE_COPY.resolve())
     return named

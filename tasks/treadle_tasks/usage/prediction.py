@@ -1,12 +1,11 @@
 """A table of predictions for new inputs, in their order."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 
 from treadle import storage
 from treadle.errors import ConfigurationError
@@ -16,11 +15,19 @@ from treadle_tasks.errors import DataError
 from treadle_tasks.params import Data
 from treadle_tasks.recipes import Card
 from treadle_tasks.recipes.custom import CustomRecipe
+from treadle_tasks.recipes.per_sample import as_array
 from treadle_tasks.scoring import Predictions, TrainedModel
-from treadle_tasks.usage import tables
+from treadle_tasks.usage import new_input, tables
 
 
-def predict(model_file: Path, source: str, output: str, **reading: str | None) -> int:
+def predict(
+    model: TrainedModel,
+    source: str,
+    output: str,
+    learnt: Sequence[str] = (),
+    converted: Sequence[str] = (),
+    **reading: str | None,
+) -> int:
     """Write the predictions for `source` to `output`, and return the number of rows.
 
     `reading` overrides how the training data was read: encoding, sheet, decimal, date_order.
@@ -28,18 +35,20 @@ def predict(model_file: Path, source: str, output: str, **reading: str | None) -
     write = tables.writer_for(output)
     if Path(output).resolve() == Path(source).resolve():
         raise ConfigurationError(f"{output} is the input. Choose another --output.")
-    model = TrainedModel(model_file)
     card = model.card
-    given = {key: value for key, value in reading.items() if value is not None}
-    # Dates may be spelt otherwise than in training; the order learnt then only settles doubt.
-    options = Data.model_validate(card.params["data"] | {"date_order": "auto"} | given)
     with tempfile.TemporaryDirectory(prefix="treadle-") as scratch:
         local = _fetch(source, Path(scratch, "source"))
-        reader = readers.for_recipe(card.recipe)
-        prepared = reader.prepare_inputs(local, options, card.preprocessing, Path(scratch, "data"))
         if isinstance(model.recipe, CustomRecipe):
-            columns = _own_predictions(model, model.recipe, prepared)
+            use, local = partial(_own_predictions, model, model.recipe), local.absolute()
+            with model.code.running():
+                rows = sum(card.sizes.values())
+                columns = new_input.apply(model, local, use, rows, learnt, converted)
         else:
+            given = {key: value for key, value in reading.items() if value is not None}
+            # Dates may be spelt otherwise than in training; the order learnt then settles doubt.
+            options = Data.model_validate(card.params["data"] | {"date_order": "auto"} | given)
+            reader, folder = readers.for_recipe(card.recipe), Path(scratch, "data")
+            prepared = reader.prepare_inputs(local, options, card.preprocessing, folder)
             found = model.predict(prepared, np.arange(len(prepared)))
             columns = _origins(prepared, found.sample) | _results(card, found)
     with storage.writing(output) as file:
@@ -97,31 +106,24 @@ def _by_column(name: str, values: Array) -> dict[str, Array]:
     return {f"{name}_{at}": column for at, column in enumerate(values.T)}
 
 
-def _own_predictions(
-    model: TrainedModel, recipe: CustomRecipe, prepared: Prepared
-) -> dict[str, Array]:
+def _own_predictions(model: TrainedModel, recipe: CustomRecipe, files: Path) -> dict[str, Array]:
     """What `predict_step` returns, as columns: a tensor, or a dict or tuple of tensors or lists."""
-    data = recipe.datamodule(prepared.folder / own_code.FILES, "predict")
+    data = recipe.datamodule(files, "predict")
     if not own_code.overrides(data, "predict_dataloader"):
         raise ConfigurationError(
             f"{type(data).__name__} needs a predict_dataloader that reads the files in data_dir."
         )
+    model.replay(data)
     parts: dict[str, list[Array]] = {}
     trainer = recipe.trainer(model.device.type)
     for batch in trainer.predict(recipe.module(), datamodule=data, ckpt_path=str(model.path)) or []:
         if isinstance(batch, tuple):
             batch = {f"output_{at}": value for at, value in enumerate(batch)}
         for name, value in (batch if isinstance(batch, Mapping) else {"prediction": batch}).items():
-            parts.setdefault(str(name), []).append(_as_array(value))
+            parts.setdefault(str(name), []).append(as_array(value))
     columns: dict[str, Array] = {}
     for name, values in parts.items():
         columns |= _by_column(name, np.concatenate(values))
     if len({len(column) for column in columns.values()}) != 1:
         raise ConfigurationError("predict_step should return one row of each output for a sample.")
     return columns
-
-
-def _as_array(value: Any) -> Array:
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
-    return np.atleast_1d(value)

@@ -30,7 +30,7 @@ class Data(treadle.DataModule):
         return self._loader(1, 16)
 
     def test_dataloader(self):
-        return self._loader(2, 16)
+        return self._loader(2, 64)
 
 
 class Model(treadle.Module):

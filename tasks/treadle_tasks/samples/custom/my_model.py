@@ -65,23 +65,24 @@ class Classifier(treadle.Module):
     def forward(self, points: Tensor) -> Any:
         return self.layers(points)
 
-    def score(self, batch: list[Tensor], prefix: str) -> Tensor:
+    def score(self, batch: list[Tensor], prefix: str) -> dict[str, Tensor]:
         points, classes = batch
         logits = self(points)
         loss = nn.functional.cross_entropy(logits, classes)
         accuracy = (logits.argmax(1) == classes).float().mean()
         values = {f"{prefix}_loss": loss, f"{prefix}_accuracy": accuracy}
         self.log_dict(values, on_step=False, on_epoch=True, prog_bar=True)
-        return loss
+        return {"loss": loss, "prediction": logits, "target": classes}
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        return self.score(batch, "train")
+        return self.score(batch, "train")["loss"]
 
     def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
         self.score(batch, "val")
 
-    def test_step(self, batch: list[Tensor], batch_idx: int) -> None:
-        self.score(batch, "test")
+    def test_step(self, batch: list[Tensor], batch_idx: int) -> dict[str, Tensor]:
+        # With each sample's prediction and target, the nightly gate can pair two models.
+        return self.score(batch, "test")
 
     def predict_step(self, batch: list[Tensor], batch_idx: int) -> dict[str, Tensor]:
         probabilities = self(batch[0]).softmax(1)
