@@ -98,9 +98,10 @@ def _merge(old: Registry, new: Registry) -> None:
         if version.version in fates:
             new.settle(number, fates[version.version])
         if decision := decisions.get(version.version):
-            rival = numbers.get(decision.champion or 0)
-            new.decide(number, decision.model_copy(update={"champion": rival}))
+            rivals = {key: numbers.get(getattr(decision, key)) for key in ("champion", "best")}
+            new.decide(number, decision.model_copy(update=rivals))
     # A champion that the remote has from elsewhere stays in use.
     for reign in old.reigns():
-        if not new.begin(reign.model_copy(update={"version": numbers[reign.version]})):
+        renumbered = {"version": numbers[reign.version], "best": numbers.get(reign.best or 0)}
+        if not new.begin(reign.model_copy(update=renumbered)):
             break
