@@ -120,9 +120,9 @@ def _compare_numbers(both: PairedSet) -> Iterator[Comparison | None]:
     else:
         yield main
     # Near a perfect fit, equal models' errors differ by large factors, and that matters to nobody.
-    # So the unit is a constant's mean error, or its upper quartile if many targets are wild.
+    # So the unit is a constant's RMSE, capped in case many targets are wild.
     errors = np.abs(usual.rival.target - np.median(usual.rival.target, 0))
-    spread = min(errors.mean(), 2 * np.quantile(errors, 0.75) or np.inf)
+    spread = min(np.sqrt(np.square(errors).mean()), 4 * np.quantile(errors, 0.75) or np.inf)
     if spread and np.array_equal(both.candidate.target, both.rival.target):
         yield _compare("median_error", Role.GUARD, both, scale=float(spread))
 

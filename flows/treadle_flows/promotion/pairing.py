@@ -62,7 +62,8 @@ def paired_sets(
         # The labels of that time: against tonight's, spoiled ones would make the rival look bad.
         then = classes.number(rival_samples.targets[old])
         first, second = first._replace(target=then), second._replace(target=then)
-    yield PairedSet(OLD_PART, first, second, candidate["group"][ours[new]], classes.names)
+    if len(new) < len(ours) or not np.array_equal(second.target, sides[1].target[new]):
+        yield PairedSet(OLD_PART, first, second, candidate["group"][ours[new]], classes.names)
 
 
 def alone(candidate: Scores, samples: Samples) -> PairedSet:

@@ -20,6 +20,8 @@ from treadle_tasks.lifetime import is_alive
 
 # Prefect kills a cancelled run after 30 s, and the saved state has yet to be mirrored.
 _SAVE_SECONDS = 20
+_TIDY_SECONDS = 2
+_BUSY = threading.Lock()
 
 
 def main(marker: str) -> None:
@@ -38,7 +40,8 @@ def main(marker: str) -> None:
     while True:
         name, arguments = json.loads(requests.get())
         try:
-            reply = {"result": getattr(operations, name)(**arguments)}
+            with _BUSY:
+                reply = {"result": getattr(operations, name)(**arguments)}
         except Exception as error:
             reply = _explain(error)
         with suppress(BrokenPipeError):
@@ -49,6 +52,8 @@ def _listen(pipe: IO[str], requests: "queue.SimpleQueue[str]") -> None:
     for line in pipe:
         requests.put(line)
     _stop_stage()
+    # DVC now rewrites its file of locks in place, and fails for good on one that is cut short.
+    _BUSY.acquire(timeout=_TIDY_SECONDS)
     os._exit(0)
 
 
