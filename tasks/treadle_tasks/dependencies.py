@@ -16,6 +16,8 @@ SOURCE_VARIABLE = "${data.source}"
 ADDED = "added_by_treadle"
 """The key in a stage's `meta` that tells Treadle's entries in `deps` from the user's own."""
 
+_IMPORTERS = ("import_module", "__import__")
+
 # Later stages find what they need of earlier sections in their input files.
 SECTIONS = {
     "prepare_data": ["data"],
@@ -106,4 +108,7 @@ def imports(path: Path, root: Path) -> list[str]:
         elif isinstance(node, ast.ImportFrom):
             package = path.parts[: -node.level] if node.level else ()
             names += [".".join([*package, node.module or "", alias.name]) for alias in node.names]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(_IMPORTERS):
+            texts = (one.value for one in node.args[:1] if isinstance(one, ast.Constant))
+            names += [text for text in texts if isinstance(text, str) and text[:1].isalpha()]
     return names

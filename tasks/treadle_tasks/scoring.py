@@ -66,7 +66,7 @@ class TrainedModel:
         with self.code.running():
             return self.recipe.restored(self._saved)
 
-    def replay(self, data: DataModule | None = None) -> None:
+    def replay(self, data: DataModule | None = None, stage: str = "predict") -> None:
         """Run the stored inputs. A Module that cannot be built without `data` waits for it."""
         seal, recipe = self.seal, self.recipe
         if self._is_replayed or not (seal and seal.outputs) or (seal.needs_data and data is None):
@@ -78,7 +78,7 @@ class TrainedModel:
                 assert isinstance(recipe, CustomRecipe)
                 with self.code.running():
                     # A copy of its own, since a user's steps may change their Module.
-                    outputs = replay.own_outputs(recipe.restored(self._saved, data), seal)
+                    outputs = replay.own_outputs(recipe.restored(self._saved, data, stage), seal)
         except MemoryError:
             raise
         except Exception as error:
@@ -109,9 +109,14 @@ class TrainedModel:
         elif isinstance(self.recipe, CustomRecipe):
             then, ours = locked.inputs_of(self.path, home), self.recipe.code_files(home)
             changed = [one for one in ours if one in then and locked.md5(home / one) != then[one]]
+        if isinstance(self.recipe, CustomRecipe):
+            checked = [*self.recipe.code_files(home), *(self.seal.code if self.seal else ())]
+            weights = self.recipe.model_options["init_from"]
+            changed += locked.changed_inputs(self.path, home, but=[*checked, weights])
         if changed:
             raise SealError(
-                f"{self.name} was trained with other code than is now in {listing(changed, 5)}, so "
-                "its answers could be wrong. Put that code back, or train again with `treadle "
-                "run`. A registered version keeps its own code: choose one with --model."
+                f"{self.name} was trained with other code or settings than are now in "
+                f"{listing(changed, 5)}, so its answers could be wrong. Put those back, or train "
+                "again with `treadle run`. A registered version keeps its own: choose one with "
+                "--model."
             )

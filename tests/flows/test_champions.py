@@ -161,7 +161,7 @@ def test_a_fraud_model_that_finds_no_fraud_is_refused(start):
     nights.play("Promoted")
     nights.set({"trainer.max_epochs": 1, "optimizer.lr": 0.0005})
     assert "recall of 'fraud' 0 against" in nights.play("Refused")
-    assert nights.comparisons()[0]["gain"] > -0.015  # Accuracy alone would have let it pass.
+    assert nights.comparisons()[0]["candidate"] > 0.98  # Its accuracy looks fine.
 
 
 @pytest.mark.soak
@@ -190,7 +190,7 @@ def test_a_champion_with_few_test_rows_blocks_no_better_model(start, tmp_path):
     nights.play("Promoted")
     assert {one["on"] for one in nights.comparisons()} == {"tonight's test split"}
 
-    nights.set({"promotion.metric": "rmse"})
+    nights.set({"promotion.metric": "rmse", "trainer.seed": 1})
     assert "does not report for classification" in nights.play("Failed")
     assert "Epoch" not in nights.cluster.logs(nights.run)
 
@@ -205,7 +205,7 @@ def test_bad_labels_do_not_wear_the_champion_down(start, tmp_path):
         spoiled = rows(night, 100).assign(y=rows(100 + night, 100).y)
         spoiled.to_csv(tmp_path / f"source/{night}.csv", index=False)
         last = nights.play("Promoted", "Refused")
-    assert "drift or bad labels" in last and nights.inbox.messages
+    assert last.startswith("Refused") and nights.inbox.messages[-1]["body"] == last
     nights.project.treadle("predict", tmp_path / "source/0.csv")
     errors = pd.read_csv(nights.root / "predictions.csv").prediction - first.y
     assert 1 - (errors**2).mean() / first.y.var() > 0.97

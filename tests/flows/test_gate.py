@@ -8,6 +8,7 @@ from treadle.errors import ConfigurationError
 from treadle_flows import artifacts
 from treadle_flows.promotion import data_checks
 from treadle_flows.promotion.answers import Answer
+from treadle_flows.promotion.comparison import LOGGED
 from treadle_flows.promotion.contest import weigh
 from treadle_flows.promotion.gate import judge
 from treadle_flows.promotion.metric import Metric
@@ -119,6 +120,38 @@ def test_labels_that_were_all_swapped_are_caught_by_the_old_ones():
     assert not decision.promoted and "drift or bad labels" in decision.reason
 
 
+def test_old_labels_count_although_each_model_scales_its_targets():
+    true = np.random.default_rng(0).normal(size=200)
+    champion = answer(1, true, -true, old=200, labels=true)
+    decision = verdict(answer(2, 3 - 5 * true, 3 - 5 * true), champion)
+    assert not decision.promoted and "drift or bad labels" in decision.reason
+    champion = answer(1, true, true, old=150)
+    assert verdict(answer(2, 3 + 5 * true, 3 + 5 * true), champion).promoted
+
+
+def test_changed_labels_are_noticed_where_a_module_gives_only_values():
+    def values(number, now, then):
+        ids = np.arange(200, dtype=np.uint64)
+        scores = {"id": ids, "own_id": ids, "group": ids, "value/accuracy": np.full(200, now)}
+        samples = Samples(NOTHING, ids, np.empty((200, 0)), {"value/accuracy": np.full(200, then)})
+        return Answer(logged(number, accuracy=then).version, scores, samples)
+
+    assert verdict(values(2, 1.0, 1.0), values(1, 1.0, 1.0)).promoted
+    decision = verdict(values(2, 1.0, 1.0), values(1, 0.0, 1.0))
+    assert not decision.promoted and "drift or bad labels" in decision.reason
+
+
+@pytest.mark.parametrize("is_tonights", [True, False])
+def test_samples_in_other_units_are_paired_by_position_only_if_both_are_tonights(is_tonights):
+    ids = np.arange(100, dtype=np.uint64)
+    ours = answer(2, labels(100), labels(100), ids=np.where(ids < 5, ids, ids + 100))
+    theirs = answer(1, labels(100, range(20)), labels(100))
+    for one in (ours, theirs):
+        one.scores["is_tonights"] = np.array(is_tonights)
+    first = verdict(ours, theirs).comparisons[0]
+    assert (first["on"], first["samples"]) == ((TONIGHT, 100) if is_tonights else (LOGGED, None))
+
+
 @pytest.mark.parametrize(("classes", "rare"), [(1, 10), (1, 3), (40, 12)])
 def test_a_rare_class_that_is_no_longer_found_is_noticed(classes, rare):
     true = np.array([f"class {at % classes}" for at in range(4000)] + ["fraud"] * rare)
@@ -190,6 +223,7 @@ def test_a_first_model_must_beat_a_constant_and_reach_the_floor():
         assert "no better than a constant" in verdict(answer(1, useless, true)).reason
     rare = np.where(np.arange(300) < 9, "fraud", "fine")
     assert "no better than a constant" in verdict(answer(1, np.full(300, "fine"), rare)).reason
+    assert not verdict(answer(1, np.full(300, "fine"), rare), metric="f1").promoted
     assert "no evidence" in verdict(answer(1, true[:11], true[:11])).reason
     good = answer(1, true + 0.3 * noise, true)
     assert verdict(good, floor=0.9).promoted and not verdict(good, floor=0.91).promoted

@@ -1,6 +1,7 @@
 """A user's own model answers with the code and files that it was trained with, or not at all."""
 
 import contextlib
+import dataclasses
 import shutil
 import sys
 import zipfile
@@ -23,6 +24,7 @@ from treadle.errors import TreadleError
 from treadle_flows import cli
 from treadle_tasks import inspection, layout
 from treadle_tasks.data.project_code import ProjectCode
+from treadle_tasks.recipes import sample_ids
 from treadle_tasks.recipes.seal import difference
 from treadle_tasks.scoring import TrainedModel
 from treadle_tasks.usage.prediction import predict
@@ -60,7 +62,7 @@ def test_the_workspaces_model_notices_changed_code_but_not_comments(root):
     assert accuracy_on_half(root) > 0.97
     edit(root, "nn.ReLU()", "nn.Tanh()")
     output = command(root, "treadle", "predict", "data/sample", ok=False)
-    assert "trained with other code than is now in my_model.py" in output
+    assert "other code or settings than are now in my_model.py" in output
     with pytest.raises(TreadleError, match="other code"):
         treadle(root, "export")
     assert not (root / "predictions.csv").exists() and not (root / "models/model.pt2").exists()
@@ -119,6 +121,72 @@ def test_two_models_with_modules_of_one_name_answer_in_one_process(root, tmp_pat
         predict(model, str(half), str(tmp_path / "out.csv"))
         assert accuracy(half, tmp_path / "out.csv") > 0.97
     assert not {"my_model", "parts", "parts.bend"} & sys.modules.keys()
+
+
+def test_what_a_module_takes_from_its_datamodule_is_not_lost_in_an_export(root):
+    late = "    gain = 1\n\n    def setup(self, stage):\n"
+    late += "        self.{} = self.trainer.datamodule.rows.shape[1]\n"
+    edit(root, "    def forward(", f"{late.format('unused')}\n    def forward(")
+    edit(root, "self.layers(points)", "self.layers(points * self.gain)")
+    change(root, {"trainer.max_epochs": 1})
+    treadle(train(root), "export")
+    edit(root, "self.unused", "self.gain")
+    with pytest.raises(TreadleError, match="takes something from the DataModule"):
+        treadle(train(root), "export")
+
+
+def test_a_module_that_cannot_be_exported_is_one_error(root, capfd):
+    edit(
+        root,
+        "return self.layers(points)",
+        "return self.layers(points) if points.sum() < 1e9 else 0",
+    )
+    change(root, {"trainer.max_epochs": 1})
+    train(root)
+    capfd.readouterr()
+    with pytest.raises(TreadleError, match="must not branch"):
+        treadle(root, "export")
+    assert len("".join(capfd.readouterr()).splitlines()) == 1
+
+
+def test_code_that_is_imported_by_name_is_sealed_too(root, capsys):
+    (root / "gains.py").write_text("GAIN = 1\n")
+    edit(root, ROWS, f"{ROWS}        self.rows[:, :2] *= __import__('gain' + 's').GAIN\n")
+    train(root)
+    assert "imports gains.py as it runs" in capsys.readouterr().out
+    (root / "gains.py").write_text("GAIN = -1\n")
+    with pytest.raises(TreadleError, match=r"now in gains\.py"):
+        accuracy_on_half(root)
+    edit(root, "'gain' + 's'", "'gains'")
+    change(root, {})
+    assert "- gains.py" in (root / "dvc.yaml").read_text()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "entry", ["    deps:\n      - gain.json\n", "    params:\n      - gain.json: [gain]\n"]
+)
+def test_the_workspaces_model_notices_changed_settings(root, entry):
+    (root / "gain.json").write_text('{"gain": 1}')
+    gain = "__import__('json').loads(Path('gain.json').read_text())['gain']"
+    edit(root, ROWS, f"{ROWS}        self.rows[:, :2] *= {gain}\n")
+    before, after = (root / "dvc.yaml").read_text().split("  fit:\n")
+    after = after.replace(entry.partition("\n")[0] + "\n", entry, 1)
+    (root / "dvc.yaml").write_text(f"{before}  fit:\n{after}")
+    command(root, "dvc", "repro", "fit")
+    command(root, "treadle", "predict", "data/sample")
+    (root / "gain.json").write_text('{"gain": -1}')
+    assert "now in gain.json" in command(root, "treadle", "predict", "data/sample", ok=False)
+
+
+def test_a_scaler_outside_data_dir_is_neither_fitted_again_nor_overwritten(root):
+    add_scaler(root)
+    for quoted in ("'scaler.npy'", '"scaler.npy"'):
+        edit(root, f"self.data_dir / {quoted}", quoted)
+    learnt = (train(root) / "scaler.npy").read_bytes()
+    with pytest.raises(TreadleError, match=r"scaler\.npy outside data_dir"):
+        accuracy_on_half(root)
+    assert (root / "scaler.npy").read_bytes() == learnt
 
 
 def test_a_scaler_is_not_fitted_again(root, capsys):
@@ -211,6 +279,8 @@ RETURNS = {
     '{"prediction": self(batch[0]).argmax(1), "target": batch[1]}': {"balanced_accuracy"},
     '{"accuracy": self(batch[0]).argmax(1) == batch[1]}': set(),
     "nn.functional.cross_entropy(self(batch[0]), batch[1], reduction='none')": set(),
+    '{"prediction": self(batch[0]), "target": torch.eye(3)[batch[1]]}': {"auc"},
+    '{"prediction": self(batch[0]), "target": 1 - torch.eye(3)[batch[1]]}': None,
     '{"labels": batch[1], "loss": torch.ones(())}': None,
 }
 
@@ -224,6 +294,34 @@ def test_what_a_test_step_may_return_for_each_sample(root, returned, gained):
     assert (root / inspection.OWN_SAMPLES).exists() == (gained is not None)
     names = figures(root, "test").keys() - {"accuracy", "loss"}
     assert names >= gained if gained else not names
+
+
+@dataclasses.dataclass(slots=True)
+class Pair:
+    inputs: torch.Tensor
+    labels: torch.Tensor
+
+
+BATCHES = {
+    "pair": lambda x, y: (x, y),
+    "time first": lambda x, y: (x.T, y),
+    "ragged": lambda x, y: ([row[: 1 + int(row[0]) % 3] for row in x], y),
+    "sparse": lambda x, y: (x.to_sparse(), y),
+    "slots": Pair,
+    "text": lambda x, y: {"text": [str(row.tolist()) for row in x], "labels": y.float()},
+}
+
+
+@pytest.mark.parametrize("form", BATCHES.values(), ids=BATCHES)
+def test_a_sample_is_known_in_any_batch_and_with_any_label(form):
+    def ids(x, y):
+        columns = sample_ids.column_hashes(form(x, y))
+        return sample_ids.identities(columns, sample_ids.place_of(y.numpy(), columns)).tolist()
+
+    x, y = torch.arange(1.0, 71).view(10, 7), torch.arange(10) % 2
+    assert len(set(ids(x, y))) == 10
+    assert ids(x[4:], 1 - y[4:]) == ids(x, y)[4:]
+    assert sample_ids.column_hashes([[object()] * 10, y]) == []
 
 
 def test_a_random_splits_training_samples_are_known_to_the_gate(root):

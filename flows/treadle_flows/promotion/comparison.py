@@ -8,7 +8,7 @@ from enum import StrEnum
 import numpy as np
 
 from treadle_flows.promotion.metric import Metric
-from treadle_flows.promotion.pairing import PairedSet, Side
+from treadle_flows.promotion.pairing import RELABELLED, PairedSet, Side
 from treadle_tasks.data import Array
 from treadle_tasks.params.directions import direction
 from treadle_tasks.reports import measures
@@ -65,7 +65,12 @@ def compare(metric: Metric, both: PairedSet) -> list[Comparison]:
     """The main measure first, then any others. A set with too few samples gives none."""
     if not _is_enough(both.groups):
         return []
-    if metric.is_named or not _shared_measures(both):
+    if both.on == RELABELLED:
+        is_given = metric.name in both.candidate.values and metric.name in both.rival.values
+        found = [
+            _compare(metric.name, Role.GUARD, both, maximise=metric.maximise) if is_given else None
+        ]
+    elif metric.is_named or not _shared_measures(both):
         shared = [name for name in both.candidate.values if name in both.rival.values]
         guards = [] if metric.is_named else [one for one in shared if direction(one) == "max"]
         found = [_compare(metric.name, Role.MAIN, both, maximise=metric.maximise)]
@@ -83,16 +88,17 @@ def compare(metric: Metric, both: PairedSet) -> list[Comparison]:
 def against_constant(metric: Metric, alone: PairedSet) -> list[Comparison] | None:
     """The candidate against a model that ignores its inputs; None if none can be scored."""
     known = _shared_measures(alone)
-    if not known or (metric.is_named and metric.name not in known):
+    if not known:
         return None
+    is_named = metric.is_named and metric.name in known
     if not _is_enough(alone.groups):
         return []
     names = [*_CLASS_GUARDS, "accuracy"] if alone.classes else ["r2", "median_error"]
-    if not (metric.is_named or alone.classes):
+    if not (is_named or alone.classes):
         alone = _without_outliers(alone)
     own = alone.candidate._replace(values={})
     found: list[Comparison | None] = []
-    for name in dict.fromkeys([metric.name, *names] if metric.is_named else names):
+    for name in dict.fromkeys([metric.name, *names] if is_named else names):
         constant = own._replace(prediction=measures.constant(name, own.target, own.prediction))
         both = alone._replace(candidate=own, rival=constant)
         found.append(_compare(name, Role.GUARD if found else Role.MAIN, both))

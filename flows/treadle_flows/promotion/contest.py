@@ -82,9 +82,10 @@ def _paired(metric: Metric, ours: Answer, theirs: Answer) -> list[Comparison] | 
     if not (ours.scores and ours.samples and theirs.scores and theirs.samples):
         return None
     sets = list(pairing.paired_sets(ours.scores, theirs.scores, ours.samples, theirs.samples))
-    if not comparison.can_pair(metric, sets[0]):
+    if not (sets and comparison.can_pair(metric, sets[0])):
         return None
-    return [one for both in sets for one in comparison.compare(metric, both)]
+    found = [comparison.compare(metric, both) for both in sets]
+    return [one for each in found for one in each] if found[0] else []
 
 
 def _logged(metric: Metric, ours: Answer, theirs: Answer, role: Role) -> list[Comparison]:

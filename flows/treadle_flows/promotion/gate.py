@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from treadle_flows.promotion.comparison import LEAST_GROUPS, LEAST_SAMPLES, Comparison, Role
 from treadle_flows.promotion.metric import Metric
-from treadle_flows.promotion.pairing import OLD_PART, TONIGHT
+from treadle_flows.promotion.pairing import OLD_PART, RELABELLED, TONIGHT
 from treadle_flows.promotion.registry import Decision
 from treadle_tasks.params import Promotion
 
@@ -97,6 +97,11 @@ def _against(rules: Promotion, rival: str, comparisons: list[Comparison] | None)
         if fault := _fault(rules, one):
             faults.setdefault(one.on, f"{_figures(one)}, {fault}")
     first = comparisons[0]
+    if RELABELLED in faults:
+        return (
+            f"The samples that {rival} was judged on have changed: it scores {faults[RELABELLED]}. "
+            "That points to drift or bad labels."
+        )
     if faults:
         reason = f"It is worse than {rival}: {'; '.join(faults.values())}."
         if first.on == TONIGHT and first.gain > 0 and faults.keys() == {OLD_PART}:

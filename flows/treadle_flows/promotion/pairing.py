@@ -12,6 +12,8 @@ from treadle_tasks.reports.measures import VALUE
 
 TONIGHT = "tonight's test split"
 OLD_PART = "the part that it was judged on"
+RELABELLED = "its old samples, tonight and when it was judged"
+"""The rival against itself, which shows changed labels where a Module gives no targets."""
 
 Scores = Mapping[str, Array]
 """A model's answers on tonight's test split, from `treadle_tasks.usage.gate_scores`."""
@@ -46,10 +48,9 @@ def paired_sets(
     candidate: Scores, rival: Scores, candidate_samples: Samples, rival_samples: Samples
 ) -> Iterator[PairedSet]:
     """Tonight's samples that neither model has seen, and of those the rival's old ones."""
-    ours, theirs = pair(candidate["id"], rival["id"])
-    if not len(ours) and len(candidate["id"]) == len(rival["id"]):
-        # Two versions of a user's DataModule may give the same samples in other units.
-        ours = theirs = np.arange(len(rival["id"]))
+    if (rows := _matching_rows(candidate, rival)) is None:
+        return
+    ours, theirs = rows
     unseen = _unseen(candidate, candidate_samples)[ours] & _unseen(rival, rival_samples)[theirs]
     ours, theirs = ours[unseen], theirs[unseen]
     classes = _classes(candidate, rival, rival_samples.targets)
@@ -58,12 +59,48 @@ def paired_sets(
 
     old, new = pair(rival_samples.judged, rival["own_id"][theirs])
     first, second = _side(candidate, ours[new], classes), _side(rival, theirs[new], classes)
-    if first.predicts and np.array_equal(first.target, second.target):
+    groups = candidate["group"][ours[new]]
+    if first.predicts and second.predicts:
         # The labels of that time: against tonight's, spoiled ones would make the rival look bad.
         then = classes.number(rival_samples.targets[old])
-        first, second = first._replace(target=then), second._replace(target=then)
-    if len(new) < len(ours) or not np.array_equal(second.target, sides[1].target[new]):
-        yield PairedSet(OLD_PART, first, second, candidate["group"][ours[new]], classes.names)
+        if len(new) == len(ours) and np.array_equal(then, second.target):
+            return
+        if len(new) and first.target.shape == then.shape:
+            first = first._replace(target=_translate(then, sides[1].target, sides[0].target))
+            second = second._replace(target=then)
+    yield PairedSet(OLD_PART, first, second, groups, classes.names)
+    if rival_samples.values:
+        before = {k.removeprefix(VALUE): v[old] for k, v in rival_samples.values.items()}
+        nothing = np.empty((len(old), 0))
+        now, earlier = (Side(nothing, nothing, values) for values in (second.values, before))
+        yield PairedSet(RELABELLED, now, earlier, groups, [])
+
+
+def _matching_rows(candidate: Scores, rival: Scores) -> tuple[Array, Array] | None:
+    """None if two versions of a user's DataModule give samples that cannot be matched."""
+    ours, theirs = pair(candidate["id"], rival["id"])
+    sizes = len(candidate["id"]), len(rival["id"])
+    if 2 * len(ours) >= min(sizes):
+        return ours, theirs
+    # The same samples in other units, or under another vocabulary.
+    is_same_split = sizes[0] == sizes[1] and all(x.get("is_tonights") for x in (candidate, rival))
+    return (np.arange(sizes[0]), np.arange(sizes[0])) if is_same_split else None
+
+
+def _translate(labels: Array, theirs: Array, ours: Array) -> Array:
+    """A rival's labels as the candidate's DataModule numbers or scales them, going by tonight's."""
+    if np.array_equal(theirs, ours):
+        return labels
+    if labels.ndim == 1:
+        places = np.arange(max(labels.max(), theirs.max()) + 1)
+        places[theirs] = ours
+        return places[labels]
+    columns = []
+    for wanted, known, equal in zip(labels.T, theirs.T, ours.T, strict=True):
+        # A straight line, and what is left of a transformation that bends.
+        line, order = np.poly1d(np.polyfit(known, equal, int(np.ptp(known) > 0))), np.argsort(known)
+        columns.append(line(wanted) + np.interp(wanted, known[order], (equal - line(known))[order]))
+    return np.stack(columns, 1)
 
 
 def alone(candidate: Scores, samples: Samples) -> PairedSet:

@@ -1,6 +1,6 @@
 """Which samples a model has learnt from, and which it was judged on."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle_tasks import inspection, layout
 from treadle_tasks.data import Array, Prepared, Splits
+from treadle_tasks.reports.measures import VALUE
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Samples:
     """The test split, with one row for each sample or node."""
     targets: Array
     """The labels of `judged` at the time."""
+    values: dict[str, Array] = field(default_factory=dict)
+    """What a user's Module gave for `judged` at the time, named as among its scores."""
 
     @classmethod
     def of_project(cls, root: Path, start: Self | None = None) -> Self | None:
@@ -41,8 +44,10 @@ class Samples:
     def load(cls, path: Path) -> Self:
         """Read what `save` wrote."""
         with np.load(path, allow_pickle=False) as arrays:
-            return cls(*(arrays[field.name] for field in fields(cls)))
+            values = {name: arrays[name] for name in arrays if name.startswith(VALUE)}
+            return cls(arrays["seen"], arrays["judged"], arrays["targets"], values)
 
     def save(self, path: Path) -> None:
         """Write a .npz file."""
-        np.savez(path, allow_pickle=False, **vars(self))
+        arrays = {"seen": self.seen, "judged": self.judged, "targets": self.targets}
+        np.savez(path, allow_pickle=False, **arrays, **self.values)

@@ -1,7 +1,9 @@
-"""What a project's dvc.lock says of its model. It is all that a model from before seals has."""
+"""What a project's dvc.lock says of its model."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -12,9 +14,13 @@ from treadle_tasks.errors import DataError
 
 def hashes(root: Path, stage: str, kind: str) -> dict[str, str]:
     """The MD5 of each of a stage's `deps` or `outs`, by path; none if there is no lock."""
+    entries = _entry(root, stage).get(kind, [])
+    return {entry["path"]: entry["md5"] for entry in entries if "md5" in entry}
+
+
+def _entry(root: Path, stage: str) -> dict[str, Any]:
     try:
-        entries = YAML(typ="safe").load((root / "dvc.lock").read_bytes())["stages"][stage][kind]
-        return {entry["path"]: entry["md5"] for entry in entries if "md5" in entry}
+        return dict(YAML(typ="safe").load((root / layout.LOCK).read_bytes())["stages"][stage])
     except (FileNotFoundError, KeyError, TypeError, YAMLError):
         return {}
 
@@ -31,6 +37,22 @@ def inputs_of(model: Path, root: Path) -> dict[str, str]:
     """The hashes of what a model was trained from, if it is the one in the lock."""
     is_locked = hashes(root, "fit", "outs").get(layout.MODEL.as_posix()) == md5(model)
     return hashes(root, "fit", "deps") if is_locked else {}
+
+
+def changed_inputs(model: Path, root: Path, but: Collection[str]) -> list[str]:
+    """The files and parameters that the user has added to `fit`, and that have since changed."""
+    ours = {path.as_posix() for path in (*layout.outputs(), layout.VERSION_PIN, layout.PARAMS)}
+    added = {*hashes(root, "fit", "deps"), *_entry(root, "fit").get("params", ())} - {*ours, *but}
+    if not (added and (root / ".dvc").is_dir() and inputs_of(model, root)):
+        return []
+
+    from dvc.repo import Repo
+
+    with Repo(str(root)) as repo:
+        deps = repo.stage.get_target(f"{root / layout.PIPELINE}:fit").deps
+        return [
+            one.def_path for one in deps if one.def_path in added and one.exists and one.status()
+        ]
 
 
 def require_prepared(model: Path, root: Path) -> None:

@@ -40,8 +40,19 @@ def _roots(home: Path) -> list[str]:
     return [str(home / root) for root in CODE_ROOTS]
 
 
+def imported_files(home: Path) -> list[str]:
+    """The project's files that this process has imported, by whatever means."""
+    files = (vars(sys.modules[name]).get("__file__") for name in _own_modules(home))
+    paths = (Path(file) for file in files if file and file.endswith(".py"))
+    return [path.relative_to(home).as_posix() for path in paths if path.is_relative_to(home)]
+
+
 def _take_modules(home: Path) -> dict[str, ModuleType]:
-    """Remove the modules that were found in a project. A virtual environment there is not one."""
+    return {name: sys.modules.pop(name) for name in _own_modules(home)}
+
+
+def _own_modules(home: Path) -> list[str]:
+    """The modules that were found in a project. A virtual environment there is not part of it."""
     roots = _roots(home)
 
     def is_own(name: str) -> bool:
@@ -51,5 +62,4 @@ def _take_modules(home: Path) -> dict[str, ModuleType]:
         return not name.startswith("treadle") and not own.isdisjoint(places)
 
     packages = set(filter(is_own, [name for name in sys.modules if "." not in name]))
-    names = [name for name in sys.modules if name.partition(".")[0] in packages]
-    return {name: sys.modules.pop(name) for name in names}
+    return [name for name in sys.modules if name.partition(".")[0] in packages]

@@ -1,10 +1,11 @@
 """A user's own DataModule prepares its data in a folder that DVC then versions."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from treadle import DataModule, seed_everything, storage
-from treadle_tasks.data import Json, Prepared, made_files, own_code
+from treadle_tasks.data import Json, Prepared, made_files, named_paths, own_code
 from treadle_tasks.errors import DataError, listing
 from treadle_tasks.params import Data
 from treadle_tasks.readers.sources import Source
@@ -16,7 +17,7 @@ _MOST_KEPT_BYTES = 16 << 20
 def prepare(source: Path | None, options: Data, folder: Path) -> Prepared:
     """Fill `data_dir`, and note which of its files the model may need for new input."""
     files = folder / own_code.FILES
-    data, changed = fill(files, source, options.model_dump(), {})
+    data, changed, outside = fill(files, source, options.model_dump(), {})
     sizes = {entry.name: entry.size for entry in storage.walk(files)}
     for pattern in options.learnt:
         if not made_files.matching(sizes, [pattern]):
@@ -31,10 +32,15 @@ def prepare(source: Path | None, options: Data, folder: Path) -> Prepared:
             f"prepare_data wrote {listing(unlisted, 5)}. For `treadle predict`, list what it fits "
             "to the training data in data.learnt, and the rest in data.converted."
         )
+    if outside:
+        print(
+            f"prepare_data wrote {listing(outside, 5)}, outside data_dir. No version will have it."
+        )
     are_small = sum(sizes.get(name, 0) for name in unlisted) <= _MOST_KEPT_BYTES
     manifest = {
         "recipe": "custom",
         "made": made_files.hashes(files, sorted(learnt + unlisted)),
+        "outside": outside,
         "kept": learnt + [name for name in unlisted if are_small and name in sizes],
     }
     return Prepared.write(folder, manifest)
@@ -42,8 +48,11 @@ def prepare(source: Path | None, options: Data, folder: Path) -> Prepared:
 
 def fill(
     files: Path, source: Path | None, options: Json, learnt: Mapping[str, Path]
-) -> tuple[DataModule, list[str]]:
-    """Copy the source and any learnt files, and call `prepare_data`; also gives what it changed."""
+) -> tuple[DataModule, list[str], list[str]]:
+    """Copy the source and any learnt files, and call `prepare_data`.
+
+    Also gives what it has changed in `data_dir`, and if it takes one, elsewhere.
+    """
     files.mkdir(parents=True)
     copies = {}
     if source is not None:
@@ -59,5 +68,10 @@ def fill(
                 f"{options['datamodule']} takes no `data_dir`, so it cannot be given data.source. "
                 "Add that argument to its constructor, or set data.source to null."
             )
-        data.prepare_data()
-    return data, changed
+        with ExitStack() as stack:
+            is_watched = data.has_prepared_data and own_code.overrides(data, "prepare_data")
+            outside = (
+                stack.enter_context(named_paths.watching(options, files)) if is_watched else []
+            )
+            data.prepare_data()
+    return data, changed, outside

@@ -49,15 +49,32 @@ class CustomRecipe(Recipe):
         classes = self.card.params["data"]["datamodule"], self.model_options["module"]
         return dependencies.own_code([name.rpartition(".")[0] for name in classes], home)
 
-    def restored(self, saved: Json, data: DataModule | None = None) -> Module:
-        """With `data`, which must be set up, the Module's own `setup` runs first."""
-        if data is None:
-            return super().restored(saved)
-        module, data = self.module(), copy.copy(data)
-        data.record_call("setup", "predict")
-        vars(data).update(predict_dataloader=list, teardown=None)
-        self.trainer("cpu", limit_predict_batches=0).predict(module, datamodule=data)
+    def restored(
+        self, saved: Json, data: DataModule | None = None, stage: str = "predict"
+    ) -> Module:
+        """The Module's own `setup` runs first: beside `data`, or else if it can do without."""
+        module = self.module()
+        if not own_code.overrides(module, "setup"):
+            module.configure_model()
+        elif data is not None:
+            self.set_up(module, data, stage)
+        else:
+            try:
+                self.set_up(module)
+            except Exception:  # The replay tells whether what it would have done matters.
+                return super().restored(saved)
         return self._with_weights(module, saved)
+
+    def set_up(
+        self, module: Module, data: DataModule | None = None, stage: str = "predict"
+    ) -> None:
+        """Have a Trainer set the Module up, and run no batch. `data` must be set up already."""
+        data = DataModule() if data is None else copy.copy(data)
+        short = "val" if stage == "validate" else stage
+        data.record_call("setup", stage)
+        vars(data).update({f"{short}_dataloader": list, "teardown": None})
+        limit: dict[str, Any] = {f"limit_{short}_batches": 0}
+        getattr(self.trainer("cpu", **limit), stage)(module, datamodule=data)
 
     def datamodule(
         self, data_dir: Path, stage: str, ranks: int = 1, seed: int | None = None
@@ -120,7 +137,7 @@ class CustomRecipe(Recipe):
 
     def seen(self, found: Evaluation, data_dir: Path) -> Array:
         """The samples to train and validate on, as `seen_id` in the scores knows them."""
-        if found.scores["seen_id"] is not found.scores["own_id"]:
+        if found.recorder.has_keys:
             return np.concatenate(stable_keys.latest[:2])
         return found.recorder.seen(self.datamodule(data_dir, "fit"))
 

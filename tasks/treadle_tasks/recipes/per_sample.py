@@ -1,7 +1,7 @@
 """What a user's `test_step` returns for each sample, which lets the gate pair two models."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from torch.utils.data import SequentialSampler
 
 from treadle import Callback, DataModule, Module, Trainer
 from treadle_tasks.data import Array, own_code
-from treadle_tasks.data.hashing import hash_bytes
-from treadle_tasks.errors import DataError
+from treadle_tasks.data.hashing import hash_bytes, mix
 from treadle_tasks.params.directions import direction
-from treadle_tasks.recipes import probing
+from treadle_tasks.recipes import sample_ids
+from treadle_tasks.recipes.probing import as_array
 from treadle_tasks.reports import measures
 from treadle_tasks.reports.measures import VALUE
 
@@ -31,6 +31,8 @@ class PerSample(Callback):
         self._batch: list[Array] = []
         self._target_at: int | None = None
         self._is_in_order = False
+        self.has_keys = False
+        """Whether the scores know samples by the keys of a `stable_split`."""
 
     def on_test_start(self, trainer: Trainer, module: Module) -> None:
         loaders = trainer.test_dataloaders
@@ -42,7 +44,7 @@ class PerSample(Callback):
         self, trainer: Trainer, module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._parts or not batch_idx:  # Hashed before the step, which may change it.
-            self._batch = _column_hashes(batch)
+            self._batch = sample_ids.column_hashes(batch)
 
     def on_test_batch_end(
         self,
@@ -64,50 +66,56 @@ class PerSample(Callback):
             return
         if not self._parts and "target" in arrays:
             # A sample stays the same one when its label is corrected.
-            target = _row_hashes(arrays["target"])
-            places = (at for at, one in enumerate(self._batch) if np.array_equal(one, target))
-            self._target_at = next(places, None)
+            self._target_at = sample_ids.place_of(arrays["target"], self._batch)
         for name, array in arrays.items():
             self._parts[name].append(array)
-        self._hashes.append(self._identities(self._batch))
+        self._hashes.append(sample_ids.identities(self._batch, self._target_at))
 
     def scores(self, logged: Mapping[str, float], keys: list[Array]) -> dict[str, Array]:
         """The results as the gate takes them; empty if there are none.
 
         `keys` are those of the three parts of a `stable_split`, if one was made.
         """
-        inputs = np.concatenate([np.empty(0, np.uint64), *self._hashes])
+        inputs = np.concatenate([sample_ids.NONE, *self._hashes])
         arrays = {
             name: np.concatenate(parts)
             for name, parts in self._parts.items()
-            if sum(map(len, parts)) == len(inputs) and len({one.shape[1:] for one in parts}) == 1
+            if len(parts) == len(self._hashes) and len({one.shape[1:] for one in parts}) == 1
         }
-        found = _predictions(arrays) if set(_PAIR) <= arrays.keys() else {}
+        found = {}
+        if set(_PAIR) <= arrays.keys() and not (found := _predictions(arrays)):
+            print(
+                "The prediction and target that test_step returns are neither one class nor finite "
+                "numbers for each sample. For the gate, return a metric's value for each sample."
+            )
+        rows = len(found.get("target", inputs)) or max(map(len, arrays.values()), default=0)
         for name, array in arrays.items():
-            if name not in _PAIR and array.dtype.kind in "biuf":
+            if name not in _PAIR and array.dtype.kind in "biuf" and len(array) == rows:
                 values = array.ravel().astype(np.float64)
                 if metric := _metric_of(name, float(values.mean()), logged):
                     found[VALUE + metric] = values
-        key = keys[2] if keys and self._is_in_order and len(keys[2]) == len(inputs) else inputs
-        return found and found | {"own_id": inputs, "id": key, "seen_id": key, "group": key}
+        if not found:
+            return {}
+        self.has_keys = bool(keys) and self._is_in_order and len(keys[2]) == rows
+        if self.has_keys and len(np.unique(keys[2])) == rows:
+            inputs = keys[2]
+        elif len(inputs) != rows:  # These match no other model's, so rows are paired by position.
+            salt = hash_bytes(*(one.tobytes() for one in found.values()))
+            inputs = mix(np.arange(rows), str(salt))
+        key = keys[2] if self.has_keys else inputs
+        return found | {"own_id": inputs, "id": key, "seen_id": key, "group": key}
 
     def seen(self, data: DataModule) -> Array:
         """The hashes of the samples to train and validate on, from one pass over them."""
-        found = [np.empty(0, np.uint64)]
+        found = [sample_ids.NONE]
         for hook in ("train_dataloader", "val_dataloader"):
             given = getattr(data, hook)() if own_code.overrides(data, hook) else []
             for loader in given if isinstance(given, list | tuple) else [given]:
                 # A stream may never end.
                 if isinstance(getattr(loader, "dataset", None), Sized):
-                    found += [self._identities(_column_hashes(batch)) for batch in loader]
+                    batches = map(sample_ids.column_hashes, loader)
+                    found += [sample_ids.identities(one, self._target_at) for one in batches]
         return np.concatenate(found)
-
-    def _identities(self, columns: list[Array]) -> Array:
-        total = np.zeros(len(columns[0]) if columns else 0, np.uint64)
-        for at, hashes in enumerate(columns):
-            if at != self._target_at or len(columns) == 1:
-                total = total * np.uint64(31) + hashes
-        return total
 
 
 def figures(scores: Mapping[str, Array], logged: Mapping[str, float]) -> dict[str, float]:
@@ -128,36 +136,10 @@ def figures(scores: Mapping[str, Array], logged: Mapping[str, float]) -> dict[st
     return {name: value for name, value in found.items() if name not in logged}
 
 
-def as_array(value: Any) -> Array:
-    """A tensor, array or list as an array of its own, with at least one axis."""
-    if isinstance(value, Tensor):
-        value = value.detach().to("cpu", torch.float32 if value.dtype == torch.bfloat16 else None)
-        value = value.numpy()
-    return np.array(value, ndmin=1)
-
-
 def short_name(name: str) -> str:
     """A logged name without its stage."""
     prefixes = ("val_", "val/", "valid_", "validation_", "test_", "test/")
     return name.removeprefix(next((one for one in prefixes if name.startswith(one)), ""))
-
-
-def _column_hashes(batch: Any) -> list[Array]:
-    if hasattr(batch, "to_data_list"):  # PyTorch Geometric joins a batch's graphs into one.
-        graphs = [probing.columns(graph.to_dict()) for graph in batch.to_data_list()]
-        return [np.array([hash_bytes(*map(_bytes, one)) for one in graphs], np.uint64)]
-    found = probing.columns(vars(batch) if hasattr(batch, "__dataclass_fields__") else batch)
-    return [_row_hashes(as_array(one)) for one in found if len(one) == len(found[0])]
-
-
-def _row_hashes(rows: Iterable[Any]) -> Array:
-    return np.fromiter((hash_bytes(_bytes(row)) for row in rows), np.uint64)
-
-
-def _bytes(row: Any) -> bytes:
-    array = as_array(row)
-    data = repr(row).encode() if array.dtype.hasobject else array.tobytes()
-    return data.rstrip(b"\0")  # Padding follows the longest sample of a batch.
 
 
 def _metric_of(name: str, mean: float, logged: Mapping[str, float]) -> str | None:
@@ -174,11 +156,15 @@ def _metric_of(name: str, mean: float, logged: Mapping[str, float]) -> str | Non
 def _predictions(arrays: dict[str, Array]) -> dict[str, Array]:
     """Class numbers with probabilities, or numbers with numbers."""
     prediction, target = (arrays[name].reshape(len(arrays[name]), -1) for name in _PAIR)
-    if not {prediction.dtype.kind, target.dtype.kind} <= set("biuf"):
+    if len(prediction) != len(target) or not all(
+        one.dtype.kind in "biuf" and np.isfinite(one).all() for one in (prediction, target)
+    ):
         return {}
-    if not (np.isfinite(prediction).all() and np.isfinite(target).all()):
-        raise DataError("test_step returned a prediction or a target that is not a finite number.")
-    has_labels = target.shape[1] == 1 and target.min() >= 0 and not (target % 1).any()
+    if target.shape[1] > 1 and np.isin(target, (0, 1)).all():
+        if (target.sum(1) != 1).any():  # Several labels for a sample.
+            return {}
+        target = target.argmax(1)[:, None]
+    has_labels = target.shape[1] == 1 and target.min() >= 0 and not (target % 1.0).any()
     values = torch.from_numpy(prediction.astype(np.float64))
     is_share = bool(values.min() >= 0 and values.max() <= 1)
     if has_labels and values.shape[1] > max(1, target.max()):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treadle import Module, hook_table
 from treadle.containers import map_tensors
+from treadle_tasks.data import Array
 
 CALLS = ("forward", "predict_step", "validation_step")
 
@@ -85,6 +86,14 @@ def numbers(result: Any, name: str) -> dict[str, Tensor]:
         for path, one in leaves(result, name)
         if isinstance(one, Tensor) or (isinstance(one, np.ndarray) and one.dtype.kind in "biuf")
     }
+
+
+def as_array(value: Any) -> Array:
+    """A tensor, array or list as an array of its own, with at least one axis."""
+    if isinstance(value, Tensor):
+        value = value.detach().to("cpu", torch.float32 if value.dtype == torch.bfloat16 else None)
+        value = value.to_dense().numpy()
+    return np.array(value, ndmin=1)
 
 
 def _is_column(value: Any) -> bool:

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from ruamel.yaml import YAML
 from torch import Tensor, nn
 
 from treadle import DataModule, Module, seed_everything
 from treadle.randomness import generators_preserved
-from treadle_tasks import dependencies
-from treadle_tasks.data import Json, Prepared, Splits, own_code
+from treadle_tasks import dependencies, layout
+from treadle_tasks.data import Json, Prepared, Splits, made_files, own_code
+from treadle_tasks.data.project_code import imported_files
+from treadle_tasks.errors import listing
 from treadle_tasks.recipes import probing, seal
 from treadle_tasks.recipes.base import BuiltInRecipe
 from treadle_tasks.recipes.custom import CustomRecipe
@@ -64,26 +67,51 @@ def seal_built_in(recipe: BuiltInRecipe, saved: Json, prepared: Prepared, splits
 
 def seal_own(recipe: CustomRecipe, saved: Json, prepared: Prepared, data: DataModule) -> Seal:
     """The seal of a user's Module. It replays whichever of its calls work on stored samples."""
-    code = [Path(name) for name in recipe.code_files()]
+    code = {*recipe.code_files(), *imported_files(Path.cwd())}
+    if unlisted := sorted(code - {*recipe.code_files(), *made_files.matching(code, _declared())}):
+        print(
+            f"The model imports {listing(unlisted, 5)} as it runs. Add that to the deps of fit in "
+            "dvc.yaml, or a change there will start no training."
+        )
     imported = {
-        one.partition(".")[0] for path in code for one in dependencies.imports(path, Path())
+        one.partition(".")[0] for name in code for one in dependencies.imports(Path(name), Path())
     }
+    own = {part for name in code for part in Path(name).with_suffix("").parts}
     stored = Seal(
-        seal.packages([name for name in imported if not dependencies.own_code([name], Path())]),
-        code={path.as_posix(): seal.digests(path) for path in code},
+        seal.packages(sorted(imported - own)),
+        code={name: seal.digests(Path(name)) for name in sorted(code)},
         made=prepared.manifest.get("made", {}),
+        outside=prepared.manifest.get("outside", []),
     )
     cause: object = "neither forward, predict_step nor validation_step gave the same numbers twice"
-    for beside in (None, data):
-        try:
-            module = recipe.restored(saved, beside)
-            for batch in _batches(module, data):
-                if outputs := _repeatable_outputs(module, batch):
-                    return replace(stored, inputs=batch, outputs=outputs, needs_data=bool(beside))
-        except Exception as error:  # Whatever the user's code raises, the training must be kept.
-            cause = repr(error)
+    try:
+        module = recipe.restored(saved, data, "validate")
+        for batch in _batches(module, data):
+            if outputs := _repeatable_outputs(module, batch):
+                stored = replace(stored, inputs=batch, outputs=outputs)
+                needs_data = own_code.overrides(module, "setup") and not _stands_alone(
+                    recipe, saved, stored
+                )
+                return replace(stored, needs_data=needs_data)
+    except Exception as error:  # Whatever the user's code raises, the training must be kept.
+        cause = repr(error)
     print(f"No samples are stored for a replay, so a changed package will go unnoticed: {cause}.")
-    return replace(stored, needs_data=True)
+    return stored
+
+
+def _declared() -> list[str]:
+    if not layout.PIPELINE.exists():
+        return []
+    return list(
+        dependencies.read_pipeline(Path(), YAML(typ="safe"))["stages"]["fit"].get("deps", [])
+    )
+
+
+def _stands_alone(recipe: CustomRecipe, saved: Json, stored: Seal) -> bool:
+    with suppress(Exception):
+        stored.check(own_outputs(recipe.restored(saved), stored), "")
+        return True
+    return False
 
 
 def _batches(module: Module, data: DataModule) -> Iterator[Any]:

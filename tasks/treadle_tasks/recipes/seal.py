@@ -43,8 +43,10 @@ class Seal:
     code: dict[str, list[str]] = field(default_factory=dict)
     made: Hashes = field(default_factory=dict)
     """The files in `data_dir` that are learnt, or might be."""
+    outside: list[str] = field(default_factory=list)
+    """Where else `prepare_data` has written."""
     needs_data: bool = False
-    """Whether the Module can be built only beside a DataModule that is set up."""
+    """Whether the Module gives the outputs only if it is set up beside a DataModule."""
 
     def changed_code(self, home: Path) -> list[str]:
         """The files that now differ in more than comments and layout."""
@@ -68,6 +70,7 @@ class Seal:
             unversioned = [name for name, version in now.items() if version is None]
             cause = "a change in a file, variable or package that its code reads"
             cause += f", such as {listing(unversioned, 5)}" if unversioned else ""
+            cause += ", or a value that its `setup` takes from the data" * self.needs_data
             remedy = "Undo that change"
         return SealError(
             f"{subject} no longer answers as it did when it was trained: {symptom}. "

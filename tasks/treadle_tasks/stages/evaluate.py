@@ -42,7 +42,7 @@ def _evaluate_own(
 ) -> dict[str, float]:
     # Many DataModules make their validation set only when they are set up for fitting.
     data = recipe.datamodule(data_dir, "fit" if job.stage == "validate" else job.stage)
-    model.replay(data)
+    model.replay(data, job.stage)
     found = recipe.evaluate(model.path, data, job.stage, model.device.type)
     if found.scores:
         judged = found.scores["own_id"]
@@ -52,5 +52,6 @@ def _evaluate_own(
             seen=np.unique(recipe.seen(found, data_dir)),
             judged=judged,
             targets=found.scores.get("target", np.zeros((len(judged), 0))),
+            **{name: one for name, one in found.scores.items() if name.startswith(measures.VALUE)},
         )
     return found.metrics

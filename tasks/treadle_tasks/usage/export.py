@@ -1,7 +1,9 @@
 """A model as a `torch.export` program, which needs nothing but torch."""
 
+import contextlib
 import io
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from treadle import Module, storage
 from treadle.errors import ConfigurationError
 from treadle_tasks.recipes import BuiltInRecipe, probing, replay
+from treadle_tasks.recipes.custom import CustomRecipe
 from treadle_tasks.recipes.seal import SealError, difference
 from treadle_tasks.scoring import TrainedModel
 
@@ -27,6 +30,7 @@ def export(model: TrainedModel, output: str) -> None:
             network, example = model.recipe.predictor(model.module), model.recipe.example_inputs()
             stored = tuple(model.seal.inputs) if model.seal else ()
         else:
+            _require_alone(model)
             network, example = model.module, _own_example(model.module)
             stored = probing.arguments(model.module, model.seal.inputs) if model.seal else ()
         archive = _archive(network.eval().requires_grad_(False), example, asdict(model.card))
@@ -42,7 +46,18 @@ def _archive(network: nn.Module, example: Inputs, card: dict[str, Any]) -> bytes
     sizes = torch.export.ShapesCollection()
     for tensor in example:
         sizes[tensor] = {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(network, example, dynamic_shapes=sizes)
+    logging.disable(logging.WARNING)  # On a failure, torch prints the graph so far, twice.
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            program = torch.export.export(network, example, dynamic_shapes=sizes)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ConfigurationError(
+            f"torch.export cannot record the model ({cause}). `forward` must take "
+            "example_input_array in any batch size, and must not branch on its tensors' values."
+        ) from None
+    finally:
+        logging.disable(logging.NOTSET)
     # The archive keeps the example, and a user's may be real rows.
     program.example_inputs = tuple(map(torch.zeros_like, example)), {}
     for node in program.graph.nodes:
@@ -71,6 +86,24 @@ def _compare(model: TrainedModel, network: nn.Module, program: nn.Module, inputs
             f"The exported program does not answer as the model does: its output {words}. The "
             "likely cause is Python code in `forward` that follows the batch, which "
             f"torch {torch.__version__} records only once. Nothing was written."
+        )
+
+
+def _require_alone(model: TrainedModel) -> None:
+    """A program has no DataModule beside it."""
+    assert isinstance(model.recipe, CustomRecipe)
+    needs_data = bool(model.seal and model.seal.needs_data)
+    if not (model.seal and model.seal.outputs):  # No replay can tell, so its `setup` must work.
+        module = model.recipe.module()
+        try:
+            model.recipe.set_up(module)
+        except Exception:
+            needs_data = True
+    if needs_data:
+        raise ConfigurationError(
+            "The Module's `setup` takes something from the DataModule, which an export would lack. "
+            "Keep that in a buffer or in the arguments, let `setup` read it only in the stage "
+            '"fit", and train again.'
         )
 
 

@@ -57,13 +57,15 @@ def score_own(model: TrainedModel, prepared: Prepared, splits: Splits) -> dict[s
 
     def use(files: Path) -> dict[str, Array]:
         data = recipe.datamodule(files, "test", seed=splits.summary["split"]["seed"])
-        model.replay(data)
-        return recipe.evaluate(model.path, data, "test", model.device.type).scores
+        model.replay(data, "test")
+        scores = recipe.evaluate(model.path, data, "test", model.device.type).scores
+        # Without a data_dir it reads what it finds among its own files, which need not be new.
+        return scores and scores | {"is_tonights": np.array(own_code.takes(type(data), "data_dir"))}
 
     with tempfile.TemporaryDirectory() as scratch:
         source = local_source(options.source, Path(scratch)).absolute() if options.source else None
         with model.code.running():
-            if is_prepared_alike:
+            if is_prepared_alike and not seal.outside:
                 return use(prepared.folder / own_code.FILES)
             return new_input.apply(model, source, use, model.card.sizes.get("test", 0))
 
@@ -99,7 +101,11 @@ def carry_out(request: Json) -> dict[str, Array]:
     except SealError as error:
         return {"broken": np.array(str(error))}
     except Exception as error:  # An old version's code may fail in any way on tonight's data.
-        return {failure: np.array(str(error) if isinstance(error, TreadleError) else repr(error))}
+        return {failure: np.array(_describe(error))}
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ def apply(
     given = {name: training.path(name) for pattern in learnt for name in training.names(pattern)}
     with tempfile.TemporaryDirectory(prefix="treadle-") as scratch:
         files = Path(scratch, "files")
-        _, changed = fill(files, source, options, given)
+        _refuse_outside(model.seal.outside if model.seal else [], converted)
+        _, changed, outside = fill(files, source, options, given)
+        _refuse_outside(outside, converted)
         derived = sorted({*made_files.matching(changed, converted)} - {*given})
         others = {*changed, *training.made}
         now = made_files.hashes(
@@ -74,6 +76,16 @@ def apply(
         f"which, for each file: `treadle predict --learnt {example}` or `--converted {example}`, "
         "and for later models data.learnt or data.converted in params.yaml."
     )
+
+
+def _refuse_outside(paths: list[str], converted: list[str]) -> None:
+    if unclear := sorted({*paths} - {*made_files.matching(paths, converted)}):
+        raise UnclearFilesError(
+            f"prepare_data writes {listing(unclear, 5)} outside data_dir, where it would be made "
+            "anew from new input. If it is learnt from the training data, write it into data_dir, "
+            "list it in data.learnt and train again. If not, list it in data.converted, or give "
+            f"`treadle predict --converted {shlex.quote(unclear[0])}`."
+        )
 
 
 def _try_both(

@@ -15,7 +15,7 @@ from treadle_tasks.errors import DataError
 from treadle_tasks.params import Data
 from treadle_tasks.recipes import Card
 from treadle_tasks.recipes.custom import CustomRecipe
-from treadle_tasks.recipes.per_sample import as_array
+from treadle_tasks.recipes.probing import as_array
 from treadle_tasks.scoring import Predictions, TrainedModel
 from treadle_tasks.usage import new_input, tables
 
