@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from treadle import DataModule, Module
+from treadle import DataModule, Module, checkpoint
 from treadle_tasks import layout, recipes
 from treadle_tasks.data import Array, Prepared, locked, own_code
 from treadle_tasks.data.made_files import TrainingFiles
@@ -85,6 +85,10 @@ class TrainedModel:
             raise seal.failure(self.name, f"its stored inputs end in {error!r}") from None
         seal.check(outputs, self.name)
         self._is_replayed = True
+
+    def restore(self, data: DataModule) -> None:
+        """Give a DataModule the state that it had in training, as a Trainer does after `setup`."""
+        checkpoint.restore_datamodule(data, self._saved)
 
     def predict(self, prepared: Prepared, rows: Array) -> Predictions:
         """The model's outputs for these samples, in full precision."""

@@ -27,6 +27,7 @@ from treadle_tasks.data.project_code import ProjectCode
 from treadle_tasks.recipes import sample_ids
 from treadle_tasks.recipes.seal import difference
 from treadle_tasks.scoring import TrainedModel
+from treadle_tasks.usage import refitting
 from treadle_tasks.usage.prediction import predict
 
 TRAINING = layout.STAGES[:3]
@@ -210,6 +211,38 @@ def test_a_scaler_is_not_fitted_again(root, capsys):
     np.save(root / "data/prepared/files/scaler.npy", np.ones((2, 2), "float32"))
     with pytest.raises(TreadleError, match=r"scaler\.npy, and that file is gone or has changed"):
         accuracy_on_half(root)
+
+
+def test_a_scaler_that_setup_fits_is_noticed(root):
+    edit(root, ROWS, f"{ROWS}        self.rows[:, :2] -= self.rows[:, :2].mean(0)\n")
+    with pytest.raises(TreadleError, match=r"fits something.*--refit"):
+        accuracy_on_half(train(root))
+    assert not (root / "out.csv").exists()
+    assert accuracy_on_half(root, "--refit") < 0.8
+
+
+def test_padding_and_rounding_are_not_taken_for_refitting():
+    tokens, numbers = torch.tensor([[5, 6, 1], [7, 1, 1]]), torch.tensor([[0.3], [0.7]])
+    padded = torch.nn.functional.pad(tokens, (2, 0), value=1)
+    before = refitting.hashes([(tokens, numbers)])
+    assert (refitting.hashes([(padded, numbers * (1 + 1e-7))]) == before).all()
+    assert (refitting.hashes([(tokens + 1, numbers)]) != before).all()
+
+
+def test_a_scaler_in_the_datamodules_state_is_restored(root):
+    state = """
+    def state_dict(self):
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state):
+        self.mean = state["mean"]
+
+    def train_dataloader("""
+    edit(root, "\n    def train_dataloader(", state)
+    edit(root, ROWS, f"{ROWS}        self.mean = self.rows[:, :2].mean(0)\n")
+    edit(root, "= self.rows[:, :2], self", "= self.rows[:, :2] - self.mean, self")
+    edit(root, "TensorDataset(self.rows[:, :2])", "TensorDataset(self.rows[:, :2] - self.mean)")
+    assert accuracy_on_half(train(root)) > 0.97
 
 
 def test_converted_input_is_never_taken_from_training(root):

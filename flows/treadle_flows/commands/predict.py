@@ -19,6 +19,7 @@ def main(
     date_order: Literal["day_first", "month_first"] | None = None,
     learnt: Annotated[list[str] | None, Parameter(negative="")] = None,
     converted: Annotated[list[str] | None, Parameter(negative="")] = None,
+    refit: Annotated[bool, Parameter(negative="")] = False,
 ) -> None:
     """Write a table with a model's predictions for new inputs, in their order.
 
@@ -42,10 +43,12 @@ def main(
         For your own model, a file to add to data.learnt. May be repeated.
     converted
         For your own model, a file to add to data.converted. May be repeated.
+    refit
+        For your own model, let the DataModule fit a scaler or the like to this input.
     """
     reading = {"encoding": encoding, "sheet": sheet, "decimal": decimal, "date_order": date_order}
     with chosen_model(model) as files:
         from treadle_tasks.usage.prediction import predict
 
-        rows = predict(files.load(), input, output, learnt or (), converted or (), **reading)
+        rows = predict(files.load(), input, output, learnt or (), converted or (), refit, **reading)
     print(f"Wrote {rows:,} predictions to {output}.")

@@ -1,7 +1,7 @@
 """A table of predictions for new inputs, in their order."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from treadle_tasks.recipes import Card
 from treadle_tasks.recipes.custom import CustomRecipe
 from treadle_tasks.recipes.probing import as_array
 from treadle_tasks.scoring import Predictions, TrainedModel
-from treadle_tasks.usage import new_input, tables
+from treadle_tasks.usage import new_input, refitting, tables
+from treadle_tasks.usage.new_input import Columns
 
 
 def predict(
@@ -26,6 +27,7 @@ def predict(
     output: str,
     learnt: Sequence[str] = (),
     converted: Sequence[str] = (),
+    refit: bool = False,
     **reading: str | None,
 ) -> int:
     """Write the predictions for `source` to `output`, and return the number of rows.
@@ -39,10 +41,17 @@ def predict(
     with tempfile.TemporaryDirectory(prefix="treadle-") as scratch:
         local = _fetch(source, Path(scratch, "source"))
         if isinstance(model.recipe, CustomRecipe):
-            use, local = partial(_own_predictions, model, model.recipe), local.absolute()
+            local = local.absolute()
             with model.code.running():
                 rows = sum(card.sizes.values())
-                columns = new_input.apply(model, local, use, rows, learnt, converted)
+
+                def apply(use: Callable[..., Columns], source: Path) -> Columns:
+                    using = partial(use, model, model.recipe)
+                    return new_input.apply(model, source, using, rows, learnt, converted)
+
+                columns = apply(_own_predictions, local)
+                if not refit:
+                    refitting.check(local, lambda part: apply(_own_samples, part)["id"])
         else:
             given = {key: value for key, value in reading.items() if value is not None}
             # Dates may be spelt otherwise than in training; the order learnt then settles doubt.
@@ -104,6 +113,13 @@ def _by_column(name: str, values: Array) -> dict[str, Array]:
     if values.shape[1] == 1:
         return {name: values[:, 0]}
     return {f"{name}_{at}": column for at, column in enumerate(values.T)}
+
+
+def _own_samples(model: TrainedModel, recipe: CustomRecipe, files: Path) -> Columns:
+    """A hash of each sample that the Module would get."""
+    data = recipe.datamodule(files, "predict")
+    model.restore(data)
+    return {"id": refitting.hashes(data.predict_dataloader())}
 
 
 def _own_predictions(model: TrainedModel, recipe: CustomRecipe, files: Path) -> dict[str, Array]:
