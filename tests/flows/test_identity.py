@@ -1,5 +1,6 @@
 """Projects of one name, new ones and those that release 0.1.0 made, with one remote."""
 
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -63,8 +64,30 @@ def test_projects_of_one_name_have_a_registry_each(released, environment, tmp_pa
         other.root = other.root.rename(other.root.with_name("moved"))
         assert runs(other) == [name]
     assert runs(released) == runs(clone(released, "clone")) == [stored]
+
+
+def test_a_clone_without_history_refuses_a_name_that_another_project_wants(released, tmp_path):
+    (stored,) = runs(released)
     released.command("git", "commit", "--allow-empty", "-m", "Later")
-    assert runs(clone(released, "shallow", "--depth=1")) == [stored]
+    shallow = clone(released, "shallow", "--depth=1")
+    new, old = (
+        namesake(tmp_path / name, released.environment, tmp_path / "remote", has_id=name == "new")
+        for name in ("new", "old")
+    )
+    add(open_registry(Checkout(new.root), patient=True), tmp_path, "new")
+    assert runs(shallow) == [stored]
+
+    add(open_registry(Checkout(old.root), patient=True), tmp_path, "old")
+    theirs, copy = clone(old, "shallow", "--depth=1"), clone(old, "copy")
+    shutil.rmtree(copy.root / ".git")
+    for project in (shallow, theirs, copy):
+        with pytest.raises(ConfigurationError, match="git fetch --unshallow") as refusal:
+            runs(project)
+    for project in (shallow, theirs):
+        project.command("git", "fetch", "--unshallow")
+    with (copy.root / "prefect.yaml").open("a") as file:
+        file.write(re.findall(r'id: "\w+"', str(refusal.value))[0])
+    assert [runs(one) for one in (shallow, theirs, copy)] == [[stored], ["old"], ["old"]]
 
 
 def test_of_two_projects_without_ids_the_first_to_run_has_the_bare_name(environment, tmp_path):

@@ -10,13 +10,14 @@ from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
-from treadle.errors import TreadleError
+from treadle.errors import ConfigurationError, TreadleError
 from treadle.storage import StorageError
 from treadle_flows import deployments
 from treadle_flows.runs.store import Store
 from treadle_tasks.git import git
 
 _OWNER = "owner.json"
+_NAMESAKES = "namesakes"
 _VERSIONS = "registry/versions"
 
 
@@ -34,17 +35,14 @@ class Identity:
 
     def is_other_than(self, mark: str) -> bool:
         """Whether a mark is certainly another project's."""
-        commit, is_origin, folder = mark.partition(":")
+        commit, is_origin, _ = mark.partition(":")
         if self._declared:
             return self._declared != (_short(mark) if is_origin else mark)
         if self._origin is None:
             return False
         if not is_origin:
             return _short(self._origin) != mark
-        # The project may have moved within its repository.
-        top = Path(self._git("rev-parse", "--show-toplevel").rstrip("\n"))
-        is_beside = folder != self._folder and (top / folder / deployments.FILE).exists()
-        return is_beside or not self.has_commit(commit)
+        return self._is_beside(mark) or not self.has_commit(commit)
 
     def has_commit(self, commit: str) -> bool:
         """Whether this clone has the commit."""
@@ -57,9 +55,12 @@ class Identity:
         """
         if self._declared:
             return plain.beside(self._declared)
-        if self._declared == "" or self._origin is None:
+        if self._declared == "":
             return plain
         owner = (plain.read(_OWNER) or {}).get("project")
+        if self._origin is None:
+            self._refuse_if_in_doubt(plain, owner)
+            return plain
         if owner and not self.is_other_than(owner):
             return plain
         own = plain.beside(_short(self._origin))
@@ -76,12 +77,35 @@ class Identity:
             elif claim and not plain.create(_OWNER, {"project": self._origin}):
                 return self.store(plain, claim=False)  # Another was quicker.
             return plain
+        with suppress(OSError):  # A sign for shallow clones. Readers may have no right to write.
+            plain.write(f"{_NAMESAKES}/{_short(self._origin)}.json", {})
         print(
             f"{plain.root} is another project's, so this one uses {own.root}. "
             f'If it is this project\'s after all, add `id: ""` to {deployments.FILE}.',
             file=sys.stderr,
         )
         return own
+
+    def _refuse_if_in_doubt(self, plain: Store, owner: str | None) -> None:
+        """Without its history, a project has the bare name only if no other is known to want it."""
+        others = [entry.name.removesuffix(".json") for entry in plain.entries(_NAMESAKES)]
+        is_ours = not others
+        with suppress(TreadleError):  # A copy without git.
+            is_beside = owner and self._is_beside(owner)
+            is_ours = not is_beside and (is_ours or self._has_filled(plain, owner))
+        if not is_ours:
+            ids = "".join(f', or `id: "{one}"` for {plain.beside(one).root}' for one in others)
+            raise ConfigurationError(
+                "Several projects have this name, and without its whole git history this one "
+                "cannot tell which registry is its own. Run `git fetch --unshallow`, or add to "
+                f'{deployments.FILE} `id: ""` for {plain.root}{ids}.'
+            )
+
+    def _is_beside(self, origin: str) -> bool:
+        """Whether another project is in that folder. If none is, ours may have moved from there."""
+        folder = origin.partition(":")[2]
+        top = Path(self._git("rev-parse", "--show-toplevel").rstrip("\n"))
+        return folder != self._folder and (top / folder / deployments.FILE).exists()
 
     def _has_filled(self, store: Store, owner: str | None) -> bool:
         """Whether versions there rest on our commits, or nothing says that they are another's."""
