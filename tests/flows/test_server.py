@@ -1,6 +1,8 @@
 import asyncio
+import time
 
 import httpx
+import pytest
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
@@ -22,3 +24,15 @@ def test_a_request_that_met_a_busy_database_is_repeated_whole():
     client = httpx.AsyncClient(transport=httpx.ASGITransport(retrying(app)))
     response = asyncio.run(client.post("http://127.0.0.1/", content=b"run"))
     assert (response.status_code, response.content, bodies) == (201, b"stored", [b"run"] * 3)
+
+
+@pytest.mark.soak
+def test_a_runs_end_is_soon_in_the_database_where_a_late_watcher_looks(cluster):
+    flow = cluster.post("/flows/", name="watched")
+    for _ in range(4):
+        run = cluster.post("/flow_runs/", flow_id=flow["id"], state={"type": "RUNNING"})
+        cluster.set_state(run, "COMPLETED")
+        time.sleep(1)
+        where = {"resource": {"id": [f"prefect.flow-run.{run['id']}"]}}
+        events = cluster.post("/events/filter", filter=where)["events"]
+        assert "prefect.flow-run.Completed" in [event["event"] for event in events]

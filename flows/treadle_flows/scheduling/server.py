@@ -82,6 +82,8 @@ class Server:
             "PREFECT_SERVER_UI_API_URL": "/api",  # The page's own origin, also through a tunnel.
             "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": self.address,
             "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
+            # `--watch` never hears of an end that came before it and is not yet in the database.
+            "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.05",
         }
         if self._embedded:
             variables |= {
