@@ -1,6 +1,7 @@
 """What each stage reads: the one account behind dvc.yaml and the stages' own checks."""
 
 import ast
+import os
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,20 @@ def files(stage: str, params: Params, root: Path = Path()) -> list[str]:
 
 
 def named_files(stage: str, params: Params, root: Path) -> list[str]:
-    """Those of a stage's files that are the user's code and weights."""
+    """Those of a stage's files that are the user's code, weights and linked folders."""
     data, model = params.data, params.model
     weights = (model.pretrained, model.init_from) if stage == "fit" else ()
     classes = [data.datamodule] + ([] if stage in ("prepare_data", "setup") else [model.module])
     code = own_code([name.rpartition(".")[0] for name in classes if name], root)
-    return [path for path in weights if isinstance(path, str)] + code
+    links = linked_folders(data.source, root) if stage == "prepare_data" and data.source else []
+    return [path for path in weights if isinstance(path, str)] + code + links
+
+
+def linked_folders(folder: str, root: Path = Path()) -> list[str]:
+    """The links to folders within a folder. Readers follow them, and DVC does not."""
+    top = root / folder
+    inner = (Path(at, name) for at, names, _ in os.walk(top, followlinks=True) for name in names)
+    return sorted(Path(folder, p.relative_to(top)).as_posix() for p in inner if p.is_symlink())
 
 
 def read_pipeline(root: Path, yaml: YAML) -> Any:

@@ -16,8 +16,9 @@ from tests.support.processes import wait_for
 from tests.tasks.pipelines import edited_stage
 from treadle import storage
 from treadle_flows.promotion import housekeeping
-from treadle_flows.promotion.registry import Decision, Registry
-from treadle_flows.runs import kept_data
+from treadle_flows.promotion.registry import SNAPSHOT, Decision, Registry
+from treadle_flows.runs import kept_data, snapshot
+from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.store import Store
 from treadle_tasks import layout, params
 
@@ -174,9 +175,11 @@ def test_deployed_runs_make_again_what_is_damaged_in_the_cache_or_the_remote(clu
         assert again == first and "Sending fit once more" in logs
 
     # Of a version's two copies, one is enough.
-    damage(next(remote.glob(f"treadle/*/data/objects/files/md5/{array.parent.name}/{array.name}")))
+    (copy,) = remote.glob(f"treadle/*/data/objects/files/md5/{array.parent.name}/{array.name}")
+    damage(copy)
     other = clone(project, "other")
     other.treadle("models", "--fetch", 1)
+    assert copy.read_bytes() == array.read_bytes()
     other.command("dvc", "exp", "apply", "version-1")
     assert json.loads(other.command("dvc", "status", "--json").stdout) == {}
     assert not damaged_objects(tmp_path)
@@ -196,3 +199,118 @@ def test_rows_that_come_as_a_deployed_stage_ends_are_not_taken_for_read(cluster,
     go.touch()
     assert "changed while it ran" in cluster.finish(run, "FAILED")["state"]["message"]
     assert project.version_of(cluster.finish(cluster.start("train", project)))["rows"] == 2050
+
+
+def leave_to_dvc(project, path):
+    project.command("git", "rm", "-r", "--cached", "--quiet", "--ignore-unmatch", path)
+    project.command("git", "commit", "--allow-empty", "-m", "Leave the data to DVC")
+    project.command("dvc", "add", path)
+    project.command("git", "add", "--all")
+    project.command("git", "commit", "-m", "Add")
+
+
+@pytest.mark.soak
+def test_applying_changes_nothing_outside_the_projects_folder(released, tmp_path):
+    top = Project(tmp_path, released.environment)
+    shutil.rmtree(released.root / ".git")
+    with (released.root / "prefect.yaml").open("a") as file:
+        file.write('id: ""\n')
+
+    def write(text, *names):
+        for name in names:
+            storage.write_bytes(tmp_path / "app" / name, text.encode())
+
+    def outside():
+        files = {path.name: path.read_text() for path in (tmp_path / "app").iterdir()}
+        return files, top.command("git", "ls-files", "--stage").stdout
+
+    write("old", "edited", "committed", "staged")
+    top.command("git", "init", "-q")
+    top.command("git", "add", "app", "table")
+    top.command("git", "commit", "-m", "First")
+    released.treadle("models", "--fetch", 1)
+    write("later", "committed", "added")
+    top.command("git", "add", "app")
+    top.command("git", "commit", "-m", "Later")
+    write("in the index", "staged")
+    top.command("git", "add", "app")
+    write("at work", "edited", "staged", "untracked")
+    params.write_overrides(released.root, {"optimizer.lr": 0.5})
+    before = outside()
+
+    (saved,) = re.findall(r"work-\w+", released.treadle("models", "--apply", "version-1").stdout)
+    assert (outside(), params.load(released.root).optimizer.lr) == (before, 0.02)
+    released.treadle("models", "--apply", saved)
+    assert (outside(), params.load(released.root).optimizer.lr) == (before, 0.5)
+
+
+@pytest.mark.soak
+def test_applying_keeps_the_files_that_dvcignore_hides_or_refuses(released):
+    root = released.root
+    leave_to_dvc(released, "data/raw")
+    released.treadle("models", "--fetch", 1)
+    storage.write_bytes(root / "data/raw/old/notes.bak", b"notes")
+    with (root / ".dvcignore").open("a") as file:
+        file.write("*.bak\n")
+    refusal = released.treadle("models", "--apply", "version-1", check=False).stdout
+    assert "would overwrite data/raw/old/notes.bak" in refusal
+    released.treadle("models", "--apply", re.findall(r"work-\w+", refusal)[0])
+    assert (root / "data/raw/old/notes.bak").read_text() == "notes"
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("is_added", [False, True])
+def test_rows_in_a_linked_folder_are_trained_on_and_watched(cluster, tmp_path, is_added):
+    project, linked = houses(cluster, tmp_path, f"linked-{is_added}"), "data/sample/more/b.csv"
+    (tmp_path / "elsewhere").mkdir()
+    (project.root / linked).parent.symlink_to(tmp_path / "elsewhere")
+    (project.root / linked).write_text((project.root / ROWS).read_text().partition("\n")[0] + "\n")
+    append(project, 100, linked)
+    if is_added:
+        leave_to_dvc(project, "data/sample")
+    for count in (2100, 2150):
+        version = project.version_of(cluster.finish(cluster.start("train", project)))
+        assert version["rows"] == count
+        append(project, 50, linked)
+
+    assert "treadle refresh" in project.command("dvc", "repro", "prepare_data", check=False).stdout
+    project.treadle("refresh")
+    for count in (2200, 2250):
+        assert f"{count:,}" in project.command("dvc", "repro", "prepare_data").stdout
+        append(project, 50, linked)
+    output = project.treadle("models", "--apply", version["experiment"]).stdout
+    assert "other contents of data/sample/more" in output and rows(project, linked) == 300
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("source", "gained", "restored"),
+    [("data/raw/1.csv", 7, 650), ("data/raw", 0, 650), ("data/raw", 7, 600)],
+)
+def test_a_released_version_whose_dvc_file_was_behind_its_lock(released, source, gained, restored):
+    root, name = released.root, "data/raw/1.csv"
+
+    def grow(count):
+        lines = (root / name).read_text().splitlines(keepends=True)
+        (root / name).write_text("".join(lines + lines[1 : count + 1]))
+
+    params.write_overrides(root, {"data.source": source})
+    leave_to_dvc(released, source)
+    grow(50)
+    released.command("dvc", "commit", "--force", "prepare_data")
+    checkout = Checkout(root)
+    models = housekeeping.open_registry(checkout)
+    version = models.version(1).model_copy(update={"commit": checkout.head()})
+    files = [*snapshot.PIPELINE_FILES, f"{source}.dvc"]
+    snapshot.save(models.store, version.file(SNAPSHOT), root, files, checkout.credentials)
+    models.store.write("registry/versions/000001.json", version.model_dump(mode="json"))
+    grow(gained)
+
+    fetched = released.treadle("models", "--fetch", 1).stdout
+    assert ("trained on other contents of data/raw" in fetched) == (restored == 600)
+    (saved,) = re.findall(r"--apply (work-\w+)", fetched)
+    for advice in re.findall(r"^  (\w.*?) +#", fetched, re.MULTILINE):
+        released.command(*advice.split())
+    assert rows(released, name) == restored and (root / layout.MODEL).exists()
+    released.treadle("models", "--apply", saved)
+    assert rows(released, name) == 650 + gained

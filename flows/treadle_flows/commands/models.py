@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from treadle.errors import ConfigurationError
+from treadle.version import __version__
 from treadle_flows.promotion import registry, retrieval
 from treadle_flows.promotion.housekeeping import open_registry
 from treadle_flows.promotion.metric import Metric
@@ -46,12 +47,13 @@ def main(
     checkout = Checkout()
     models = open_registry(checkout)
     if fetch is not None:
-        name = retrieval.as_experiment(checkout, models, models.version(fetch))
-        print(
-            f"Version {fetch} is now the DVC experiment {name}. Next:\n\n"
-            f"  treadle models --apply {name}    # its code, parameters, data and outputs\n"
-            "  dvc repro --force --single-item fit    # train it again"
-        )
+        version = models.version(fetch)
+        name = retrieval.as_experiment(checkout, models, version)
+        print(f"Version {fetch} is now the DVC experiment {name}. Next:\n")
+        print(f"  treadle models --apply {name}    # its code, parameters, data and outputs")
+        if version.treadle != __version__:
+            print(f"  treadle refresh    # or install Treadle {version.treadle} for equal weights")
+        print("  dvc repro --force --single-item fit    # train it again")
     elif apply is not None:
         applying.apply(checkout, models.store, apply)
     elif report is not None:

@@ -30,7 +30,8 @@ def as_experiment(checkout: Checkout, models: Registry, version: Version) -> str
         files = [entry.name for entry in storage.walk(scratch)]
         commit = checkout.keep_experiment(name, base, Path(scratch), files)
     with Dvc(checkout.root, print) as dvc:
-        if lacking := applying.fetch(dvc, models.store, commit):
+        remotes = applying.remotes(models.store)
+        if lacking := dvc.call("fetch", commit=commit, remotes=remotes):
             checkout.drop_experiment(name, base)
             raise TreadleError(
                 f"Version {version.version} cannot be brought back: {listing(lacking, 5)} is "
@@ -39,6 +40,16 @@ def as_experiment(checkout: Checkout, models: Registry, version: Version) -> str
             )
         # For those who go on with DVC's own command, which saves nothing.
         applying.save_work(checkout, dvc, models.store, commit)
+        with tempfile.TemporaryDirectory() as scratch:  # Now the cache has the present data too.
+            added = dvc.call("catch_up", commit=commit, folder=scratch, remotes=remotes)
+            if mended := {one: Path(scratch, one) for one in added["files"]}:
+                checkout.keep_tree(name, base, checkout.tree(commit, mended))
+    if added["lost"]:
+        print(
+            f"Version {version.version} was trained on other contents of "
+            f"{listing(added['lost'], 5)} than `dvc add` had recorded, and DVC has no copy of "
+            f"them. {name} has the recorded ones, so do not repeat `prepare_data` from it."
+        )
     if version.started_from is not None:
         start = models.fetch_model(models.version(version.started_from), layout.WORK / "models")
         storage.copy(start, version.parameters["model"]["init_from"])

@@ -1,29 +1,32 @@
-"""Bringing an experiment into the project. `dvc exp apply` alone overwrites without asking."""
+"""Bringing an experiment into the project.
+
+`dvc exp apply` overwrites without asking, and does so in the whole git repository.
+"""
 
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from treadle.errors import ConfigurationError, TreadleError
 from treadle_flows.runs import kept_data, snapshot
-from treadle_flows.runs.checkout import AUTHOR, Checkout
+from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.store import Store
 from treadle_tasks.errors import listing
 from treadle_tasks.orchestration.driver import Dvc, child_environment
 
+_WORK = "work-"
+
 
 def advice(name: str) -> str:
     """The safe way to apply an experiment, as words for a message."""
-    return f"`treadle models --apply {name}` saves your work, then runs `dvc exp apply {name}`"
+    return f"`treadle models --apply {name}` is `dvc exp apply {name}` with your work saved first"
 
 
-def fetch(dvc: Dvc, store: Store, commit: str) -> list[str]:
-    """Have a commit's data in the cache; returns the paths that the five stages still lack."""
-    lacking: list[str] = dvc.call(
-        "fetch", commit=commit, remotes=[kept_data.remote(store), store.remote]
-    )
-    return lacking
+def remotes(store: Store) -> list[dict[str, Any]]:
+    """Where versions' data is, as sections of DVC's configuration."""
+    return [kept_data.remote(store), store.remote]
 
 
 def save_work(checkout: Checkout, dvc: Dvc, store: Store, target: str) -> None:
@@ -37,12 +40,16 @@ def save_work(checkout: Checkout, dvc: Dvc, store: Store, target: str) -> None:
         )
         sources = {
             name: checkout.root / name
-            for name in {*_at_stake(checkout, target), *snapshot.PIPELINE_FILES}
+            for name in {
+                *checkout.tracked_files(),
+                *checkout.files_of(target),
+                *snapshot.PIPELINE_FILES,
+            }
             if not checkout.credentials.include(checkout.root, name)
         }
         tree = checkout.tree(base, sources | {name: folder / name for name in added["files"]})
     if tree not in map(checkout.tree_of, (base, target)):
-        name = f"work-{tree[:8]}"
+        name = f"{_WORK}{tree[:8]}"
         checkout.keep_tree(name, base, tree)
         print(f"Your uncommitted work is saved. `treadle models --apply {name}` brings it back.")
 
@@ -55,34 +62,22 @@ def apply(checkout: Checkout, store: Store, name: str) -> None:
             "`treadle models --fetch VERSION` makes one of a version."
         )
     with Dvc(checkout.root, print) as dvc:
-        fetch(dvc, store, commit)
+        dvc.call("fetch", commit=commit, remotes=remotes(store))
         save_work(checkout, dvc, store, commit)
-        unsaved = set(dvc.call("unsaved", commit=commit)) - {*checkout.tracked_files()}
-    if unsaved:
-        raise ConfigurationError(
-            f"Applying {name} would overwrite {listing(sorted(unsaved), 5)}, of which DVC has no "
-            "copy. Move that away first."
-        )
-    # No experiment holds these, and git would put back the committed ones.
-    private = {
-        path: (path.read_bytes(), path.stat().st_mode)
-        for one in _at_stake(checkout, commit)
-        if checkout.credentials.include(checkout.root, one)
-        and (path := checkout.root / one).is_file()
-        and not path.is_symlink()
-    }
-    try:
-        command = [sys.executable, "-P", "-m", "dvc", "exp", "apply", commit]
-        status = subprocess.call(command, cwd=checkout.root, env=AUTHOR | child_environment())
-    finally:
-        for path, (content, mode) in private.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-            path.chmod(mode)
-            path.write_bytes(content)
-    if status:
-        raise TreadleError(f"DVC could not apply all of {name}. `dvc status` says what is missing.")
-
-
-def _at_stake(checkout: Checkout, commit: str) -> set[str]:
-    return {*checkout.tracked_files(), *checkout.files_of(commit)}
+        files = checkout.differing(commit)
+        hides_the_same = all(Path(one).name != ".dvcignore" for one in files)
+        unsaved = dvc.call("unsaved", commit=commit, hides_the_same=hides_the_same)
+        if unsaved := sorted({*unsaved} - {*checkout.tracked_files()}):
+            raise ConfigurationError(
+                f"Applying {name} would overwrite {listing(unsaved, 5)}, of which DVC has no "
+                "copy. Move that away first."
+            )
+        checkout.restore(commit, files)
+        command = [sys.executable, "-P", "-m", "dvc", "checkout", "--force"]
+        if subprocess.call(command, cwd=checkout.root, env=child_environment()):
+            raise TreadleError(
+                f"DVC could not apply all of {name}. `dvc status` says what it lacks."
+            )
+        print(f"The project is now as in {name}.")
+        if not name.startswith(_WORK) and (changed := dvc.call("changed_sources")):
+            print(f"But {name} was trained on other contents of {listing(changed, 5)}.")

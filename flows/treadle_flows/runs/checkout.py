@@ -14,7 +14,7 @@ from treadle_flows.runs.store import FORMAT, Store
 from treadle_tasks import layout
 from treadle_tasks.git import git
 
-AUTHOR = {
+_AUTHOR = {
     f"GIT_{role}_{part}": value
     for role in ("AUTHOR", "COMMITTER")
     for part, value in (("NAME", "Treadle"), ("EMAIL", "treadle@localhost"))
@@ -84,6 +84,18 @@ class Checkout:
         """The project's files in a commit."""
         return self._git("ls-tree", "-z", "-r", "--name-only", commit).split("\0")[:-1]
 
+    def differing(self, commit: str) -> list[str]:
+        """The project's files that are otherwise in a commit, but for credentials."""
+        options = ("-z", "--name-only", "--relative", "--no-renames", "--ignore-submodules")
+        names = self._git("diff", *options, commit, "--").split("\0")[:-1]
+        return [one for one in names if not self.credentials.include(self.root, one)]
+
+    def restore(self, commit: str, files: list[str]) -> None:
+        """Make files as they are in a commit, or remove them. The index stays as it is."""
+        if files:
+            options = ("--pathspec-from-file=-", "--pathspec-file-nul")
+            self._git("restore", "--source", commit, *options, stdin="\0".join(files))
+
     def tree_of(self, commit: str) -> str:
         """The hash of a commit's contents."""
         return self._git("rev-parse", f"{commit}^{{tree}}").strip()
@@ -95,7 +107,7 @@ class Checkout:
     def keep_tree(self, name: str, base: str, tree: str) -> str:
         """Commit a tree on top of `base` as a DVC experiment; returns the commit."""
         message = f"dvc: commit experiment {name}"
-        commit = self._git("commit-tree", tree, "-p", base, "-m", message, **AUTHOR).strip()
+        commit = self._git("commit-tree", tree, "-p", base, "-m", message, **_AUTHOR).strip()
         self._git("update-ref", _reference(name, base), commit)
         return commit
 

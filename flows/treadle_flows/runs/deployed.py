@@ -19,7 +19,7 @@ from treadle_flows.scheduling import devices, recovery
 from treadle_flows.scheduling.api import this_run
 from treadle_flows.scheduling.dispatch import Dispatch, choose_pool
 from treadle_flows.scheduling.job import Job
-from treadle_tasks import layout, params
+from treadle_tasks import dependencies, layout, params
 from treadle_tasks.errors import DamageError, StageError
 from treadle_tasks.orchestration.driver import Dvc
 from treadle_tasks.orchestration.stage_tasks import log, run_stages
@@ -169,6 +169,9 @@ def deployed_run(
         snapshot.restore(store, f"{folder}/start.tar.gz", space.root)
         settings = params.write_overrides(space.root, overrides)
         added = _take_added_data(checkout, store, dvc, start["inputs"])
+        for folder in added["data"]:  # The cache holds nothing of the folders linked into it.
+            for link in dependencies.linked_folders(folder, checkout.root):
+                space.link(link, (checkout.root / link).resolve())
         source = os.path.normpath(settings.data.source or ".")
         for path in start["inputs"]:
             # Data is too large to copy. A stage fails if its input changes while it runs.

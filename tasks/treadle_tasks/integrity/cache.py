@@ -53,6 +53,7 @@ class Cache:
     def obtain(self, objects: Any, names: Iterable[str]) -> bool:
         """Download those of these objects that the cache lacks; returns whether it now has all."""
         missing = {name for name in names if not self.has(objects, name)}
+        spoiled = []
         for remote in self.remotes if missing else []:
             source = counterpart(remote, objects)
             found = list(source.oids_exist(missing))
@@ -62,8 +63,13 @@ class Cache:
                     missing.remove(name)
                 else:
                     _remove_if_damaged(source, name)
+                    spoiled.append((source, name))
             if not missing:
                 break
+        for source, name in spoiled:
+            if name not in missing:
+                with suppress(OSError):  # Readers may have no right to write.
+                    source.add(objects.oid_to_path(name), objects.fs, name)
         return not missing
 
     def noted(self, files: list[str]) -> dict[str, Any]:
@@ -181,7 +187,8 @@ def unmendable(out: Any, shown: object) -> DamageError:
     remedy = (
         "Run `treadle refresh`, which downloads it again"
         if is_pinned
-        else "Put back a sound copy, or `touch` it to train on it as it is"
+        else "If a version was trained on it, `treadle models --fetch VERSION` gets its copy. "
+        "Otherwise put back a sound one, or `touch` it to train on it as it is"
     )
     return DamageError(f"{shown} is damaged, and DVC has no sound copy. {remedy}.")
 

@@ -26,6 +26,7 @@ class Inputs:
     def __init__(self, cache: Cache, stage: Any) -> None:
         self.cache = cache
         self.stage = stage
+        self._untouched = self._survey()
         files = files_of(stage)
         # DVC first hashes a dependency that is new to a lock in its old way, and forgets its notes.
         if any(dep.hash_name == "md5-dos2unix" for dep in stage.deps):
@@ -52,6 +53,10 @@ class Inputs:
                 differing = _values(self.stage).items() - self._values.items()
                 self._changed_values.update(name for name, _ in differing)
 
+    def are_touched(self) -> bool:
+        """Whether any file has been written to. It reads none, so it is quicker than `changes`."""
+        return self._survey() != self._untouched
+
     def changes(self) -> Changes:
         """What is no longer as it was."""
         now = _signatures(files_of(self.stage))
@@ -65,6 +70,10 @@ class Inputs:
             differing = set(self._values)
         values = sorted(differing | self._changed_values)
         return Changes(sorted(os.path.relpath(path) for path in files), values)
+
+    def _survey(self) -> object:
+        local = (dep.fs_path for dep in self.stage.deps if dep.protocol == "local")
+        return _signatures(files_under(local))
 
     def _contents(self, dep: Any) -> object:
         if dep.protocol != "local":

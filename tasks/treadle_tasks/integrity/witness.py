@@ -44,6 +44,11 @@ class Witness:
         self._line.send_bytes(b"fingerprint")
         return str(self._answer())
 
+    def are_touched(self) -> bool:
+        """Whether any file has been written to."""
+        self._line.send_bytes(b"are_touched")
+        return bool(self._answer())
+
     def changes(self) -> Changes:
         """What is no longer as it was."""
         self._line.send_bytes(b"changes")

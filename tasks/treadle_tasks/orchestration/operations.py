@@ -20,7 +20,7 @@ from dvc.stage.serialize import to_single_stage_lockfile
 from dvc.utils import dict_sha256
 
 from treadle.errors import TreadleError
-from treadle_tasks import layout, project
+from treadle_tasks import dependencies, layout, project
 from treadle_tasks.errors import DamageError, StageError, listing
 from treadle_tasks.integrity import added, transfer
 from treadle_tasks.integrity.cache import Cache, opened
@@ -210,20 +210,51 @@ class Operations:
         with opened(project, [remote]) as cache, _quietly():
             return added.record(cache, Path(folder), wanted)
 
-    def unsaved(self, commit: str) -> list[str]:
-        """The files that checking out a commit's outputs may replace, and the cache lacks."""
+    def catch_up(
+        self, commit: str, folder: str, remotes: list[dict[str, Any]]
+    ) -> dict[str, list[str]]:
+        """See `added.catch_up`."""
+        with opened(remotes=remotes) as cache:
+            assert cache.remotes  # Read now, since a commit has a configuration of its own.
+            with cache.repo.switch(commit):
+                return added.catch_up(cache, Path(folder))
+
+    def changed_sources(self) -> list[str]:
+        """The inputs of `prepare_data` that are not as dvc.lock has them."""
+        with _stage("prepare_data") as (_, loaded):
+            files = (dep for dep in loaded.deps if dep not in loaded.params)
+            return [dep.def_path for dep in files if dep.workspace_status()]
+
+    def unsaved(self, commit: str, hides_the_same: bool) -> list[str]:
+        """The files that checking out a commit's outputs may replace, and the cache lacks.
+
+        `hides_the_same` says whether the commit has the present .dvcignore files.
+        """
         with opened() as cache:
             repo = cache.repo
             with repo.switch(commit):
-                theirs = [(_path(out), out.cache) for out in repo.index.outs if out.use_cache]
-            ours = [(_path(out), out.cache) for out in repo.index.outs if out.use_cache]
-            return [
-                file
-                for path, objects in dict(theirs + ours).items()
-                for file in files_under([path])
-                if not cache.has(objects, cache.hashes.of(file, objects.hash_name))
-                and not repo.dvcignore.is_ignored_file(str(Path(file).absolute()))
-            ]
+                theirs = [out for out in repo.index.outs if out.use_cache]
+                caches = {_path(out): out.cache for out in theirs}
+                # DVC removes whole a folder that the commit lacks, or that it cannot fill.
+                folders = {
+                    _path(out): {"/".join([_path(out), *parts]) for parts, _, _ in out.get_obj()}
+                    for out in theirs
+                    if out.hash_info.isdir and not out.changed_cache()
+                }
+            caches |= {_path(out): out.cache for out in repo.index.outs if out.use_cache}
+            found = []
+            for path, objects in caches.items():
+                links = dependencies.linked_folders(path)
+                for file in files_under([path]):
+                    is_unseen = any(map(Path(file).is_relative_to, links)) or (
+                        hides_the_same
+                        and repo.dvcignore.is_ignored_file(str(Path(file).absolute()))
+                    )
+                    if is_unseen and path in folders and file not in folders[path]:
+                        continue
+                    if not cache.has(objects, cache.hashes.of(file, objects.hash_name)):
+                        found.append(file)
+            return found
 
 
 def _reproduce(cache: Cache, stage: Any, **options: object) -> Any:

@@ -3,10 +3,27 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
+from treadle import Callback
 from treadle.version import __version__
 from treadle_tasks import dependencies, layout
-from treadle_tasks.stages.runner import Job
+from treadle_tasks.stages.runner import Job, check_before_saving
+
+
+class Guard(Callback):
+    """Lets no state be written once an input has changed, so not even a kill leaves any behind."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Rank 0 stays in this process, and the others have no use for the job.
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Fail the stage instead."""
+        if trainer.is_global_zero:
+            check_before_saving(self._job)
 
 
 def folder_for(job: Job, device: str) -> Path:

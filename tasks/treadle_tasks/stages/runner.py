@@ -17,6 +17,7 @@ from treadle import storage
 from treadle.version import __version__
 from treadle_tasks import dependencies, layout, lifetime, params
 from treadle_tasks.errors import DataError, StageError
+from treadle_tasks.integrity.changes import Changes
 from treadle_tasks.integrity.witness import Witness
 from treadle_tasks.params import Params
 
@@ -87,7 +88,7 @@ def _run(work: Callable[[Job], None], job: Job) -> None:
         return
     with _staging(job):
         work(job)
-        _check_unchanged(job)
+        _check_unchanged(job, job.inputs.changes())
         _publish(job.staging)
         job.unfinished.close()
 
@@ -119,7 +120,7 @@ def _needed(stage: str, settings: Params) -> list[str]:
         pipeline = dependencies.read_pipeline(Path(), YAML(typ="safe"))
         declared = resolve(pipeline["stages"][stage].get("deps", []))
         for path in needed:
-            if not any(path.is_relative_to(dependency) for dependency in declared):
+            if not any(_covers(dependency, path) for dependency in declared):
                 raise StageError(
                     f"The stage {stage} reads {path}, which {layout.PIPELINE} does not list, so "
                     "changes to it would go unnoticed. Run `treadle refresh`, or `treadle run`."
@@ -127,16 +128,35 @@ def _needed(stage: str, settings: Params) -> list[str]:
     return list(map(str, needed))
 
 
-def _check_unchanged(job: Job) -> None:
-    changes = job.inputs.changes()
-    sections = {(layout.PARAMS.name, name) for name in dependencies.SECTIONS[job.stage]}
-    # Our sections were read once, at the start. The user's code may read the rest at any time.
-    if changes.files or set(changes.values) - sections:
+def _covers(dependency: Path, path: Path) -> bool:
+    """DVC does not look into a linked folder within a dependency."""
+    between = (one for one in (path, *path.parents) if dependency in one.parents)
+    is_linked = any(one.is_symlink() and one.is_dir() for one in between)
+    return path.is_relative_to(dependency) and not is_linked
+
+
+def check_before_saving(job: Job) -> None:
+    """Fail now if resume state may have been trained on a changed input."""
+    if job.inputs.are_touched() and _spoil_state(job, changes := job.inputs.changes()):
+        _check_unchanged(job, changes)
+
+
+def _spoil_state(job: Job, changes: Changes) -> bool:
+    """Our sections were read once, at the start. The user's code may read the rest at any time."""
+    return bool(changes.files or set(changes.values) - _sections(job))
+
+
+def _sections(job: Job) -> set[tuple[str, str]]:
+    return {(layout.PARAMS.name, name) for name in dependencies.SECTIONS[job.stage]}
+
+
+def _check_unchanged(job: Job, changes: Changes) -> None:
+    if _spoil_state(job, changes):
         job.unfinished.close()
     now = params.load()
     changes.values.extend(
         (file, name)
-        for file, name in sorted(sections)
+        for file, name in sorted(_sections(job))
         if getattr(now, name) != getattr(job.params, name)
     )
     changes.refuse(job.stage)
