@@ -50,6 +50,7 @@ stages:
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
       - tasks/treadle_tasks/recipes
+      - tasks/treadle_tasks/reports/measures.py
       - tasks/treadle_tasks/stages/fit.py
       - tasks/treadle_tasks/stages/resume.py
       - tasks/treadle_tasks/stages/runner.py
@@ -73,6 +74,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/garbage.py
+      - tasks/treadle_tasks/inspection.py
       - tasks/treadle_tasks/integrity
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params
@@ -97,6 +99,7 @@ stages:
       - tasks/treadle_tasks/data
       - tasks/treadle_tasks/dependencies.py
       - tasks/treadle_tasks/garbage.py
+      - tasks/treadle_tasks/inspection.py
       - tasks/treadle_tasks/integrity
       - tasks/treadle_tasks/layout.py
       - tasks/treadle_tasks/params

@@ -14,11 +14,11 @@ _EVERY_STAGE = [
     *("data", "dependencies.py", "garbage.py", "integrity", "layout.py"),
     *("params", "stages/runner.py", "yaml_editing.py"),
 ]
-_EVALUATION = ["recipes", "reports", "scoring.py", "stages/evaluate.py"]
+_EVALUATION = ["inspection.py", "recipes", "reports", "scoring.py", "stages/evaluate.py"]
 _TASK_CODE = {
     "prepare_data": ["readers", "stages/prepare_data.py"],
     "setup": ["splitting", "stages/setup.py"],
-    "fit": ["recipes", "stages/fit.py", "stages/resume.py"],
+    "fit": ["recipes", "reports/measures.py", "stages/fit.py", "stages/resume.py"],
     "validate": _EVALUATION,
     "test": _EVALUATION,
 }
