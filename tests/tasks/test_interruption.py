@@ -248,3 +248,36 @@ def test_a_built_in_recipe_killed_at_random_moments_gives_the_same_files(tmp_pat
     assert figures(root, "fit") == figures(whole, "fit")
     for path in (layout.MODEL, layout.CURVES):
         assert (root / path).read_bytes() == (whole / path).read_bytes()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("name", "devices", "ending"),
+    [
+        ("mine.yaml", 1, signal.SIGTERM),
+        ("counting.py", 1, signal.SIGKILL),
+        ("mine.yaml", 2, signal.SIGKILL),
+    ],
+)
+def test_no_state_from_after_an_input_changed_is_resumed(root, name, devices, ending):
+    (root / "mine.yaml").write_text("noise: 1\n")
+    with edited_stage(root, "fit") as stage:
+        stage["params"].append({"mine.yaml": ["noise"]})
+    change(root, {"resources.devices": devices, "resources.accelerator": "cpu"})
+    text = (root / name).read_text()
+    (root / "hold-12").touch()
+    (root / "hold-62").touch()
+    with started(root, "dvc", "repro", "fit") as dvc:
+        wait_for((root / "pid").exists, "step 12")
+        (root / "pid").unlink()
+        (root / name).write_text(text.replace("noise: 1", "noise: 2").replace("0.05 *", "0.5 *"))
+        (root / "hold-12").unlink()
+        wait_for(lambda: (root / "pid").exists() or dvc.poll() is not None, "step 62, or the end")
+        if dvc.poll() is None:
+            psutil.Process(int((root / "pid").read_text())).send_signal(ending)
+        (root / "hold-62").unlink()
+        assert dvc.wait(120) != 0
+    log = (root / "log").read_text()
+    assert "changed while it ran" in log and "Traceback" not in log
+    (root / name).write_text(text)
+    assert finish(root) == (None, 100)

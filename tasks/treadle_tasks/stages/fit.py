@@ -46,7 +46,7 @@ def run(job: Job) -> None:
     history, best = History(), ModelCheckpoint(state, monitor=monitor, mode=mode, save_last=True)
     interval = timedelta(seconds=params.resources.checkpoint_seconds)
     timed = ModelCheckpoint(state, save_top_k=0, save_last=True, train_time_interval=interval)
-    trainer = _trainer(params, recipe, device, [history, best, timed])
+    trainer = _trainer(params, recipe, device, [history, resume.Guard(job), best, timed])
     trainer.fit(module, **data, ckpt_path="last")
     if not trainer.is_global_zero:
         return
