@@ -324,6 +324,16 @@ def test_a_metric_of_the_other_task_stops_the_fit_before_it_trains(classes, tmp_
         run_stages(root, "fit")
 
 
+def test_rows_that_dvc_does_not_hash_are_not_trained_on(houses, tmp_path):
+    root = copy(houses, tmp_path)
+    (root / ".dvcignore").write_text("old*\n")
+    (root / "data/sample/old.md").write_text("Notes, which no reader takes.")
+    run_stages(root, "prepare_data")
+    shutil.copy(root / "data/sample/houses.csv", root / "data/sample/old.csv")
+    output = command(root, "treadle", "stage", "prepare_data", ok=False)
+    assert "old.csv, which .dvcignore hides" in output
+
+
 def test_patience_ends_a_fit_early(classes, tmp_path):
     root = copy(classes, tmp_path)
     constant = {"optimizer.schedule": "constant", "optimizer.name": "sgd", "optimizer.lr": 0.1}

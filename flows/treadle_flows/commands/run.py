@@ -47,8 +47,9 @@ def main(
 
 
 def _summarise(root: Path) -> None:
-    figures = artifacts.read_metrics(root)["test"]
-    print("\nTest:    " + ", ".join(f"{name} {artifacts.shown(v)}" for name, v in figures.items()))
+    from treadle_tasks.reports.measures import in_words
+
+    print(f"\nTest:    {in_words(artifacts.read_metrics(root)['test'])}")
     print(f"Model:   {root / layout.MODEL}")
     print(f"Report:  {root / layout.REPORT}")
     print(f"Metrics: {root / layout.metrics_file('test')}, or `dvc metrics show`", flush=True)

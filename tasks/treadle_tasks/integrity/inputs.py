@@ -71,6 +71,11 @@ class Inputs:
         values = sorted(differing | self._changed_values)
         return Changes(sorted(os.path.relpath(path) for path in files), values)
 
+    def ignored(self) -> list[str]:
+        """The files among the dependencies that .dvcignore keeps out of their hashes."""
+        local = (dep.fs_path for dep in _besides_parameters(self.stage) if dep.protocol == "local")
+        return [path for path in files_under(local) if path not in self._signatures]
+
     def _survey(self) -> object:
         local = (dep.fs_path for dep in self.stage.deps if dep.protocol == "local")
         return _signatures(files_under(local))

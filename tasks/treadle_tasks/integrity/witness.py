@@ -55,6 +55,11 @@ class Witness:
         files, values = self._answer()
         return Changes(files, [(file, key) for file, key in values])
 
+    def ignored(self) -> list[str]:
+        """The files among the dependencies that DVC does not hash."""
+        self._line.send_bytes(b"ignored")
+        return list(self._answer())
+
     def published(self) -> None:
         """Say that DVC is about to record the stage."""
         self._line.send_bytes(b"published")
