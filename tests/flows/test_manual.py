@@ -11,6 +11,7 @@ import tomllib
 
 import pytest
 from cyclopts import MissingArgumentError
+from dvc.cli import DvcParserError
 from dvc.cli import parse_args as parse_dvc
 from prefect.cli._app import _app as prefect_app
 from ruamel.yaml import YAML
@@ -74,6 +75,9 @@ def test_every_command_on_a_page_is_accepted(page):
             check(shlex.split(re.sub(r"\[(--.*?)]", r"\1", mention)))
         except MissingArgumentError:
             assert " -" not in mention  # Prose may name a command without saying how to call it.
+        except DvcParserError:
+            assert " -" not in mention
+            check([*mention.split(), "NAME"])
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from treadle import storage
 from treadle_flows.deployments import prefect_yaml
 from treadle_tasks import layout, params, project
 from treadle_tasks.data import Prepared
+from treadle_tasks.scoring import TrainedModel
 from treadle_tasks.usage.prediction import predict
 
 FULL_SET = Path("/usr/share/datasets/fashion-mnist")
@@ -283,7 +284,7 @@ def test_the_source_can_move_to_one_s3_object_and_back(root, tmp_path, s3_url):
     command(root, "dvc", "repro", "prepare_data")
     assert Prepared(root / layout.PREPARED).files == ["Houses.csv"]
     for source in (url, s3_url):
-        assert predict(root / layout.MODEL, source, str(tmp_path / "out.csv")) == 2000
+        assert predict(TrainedModel(root / layout.MODEL), source, str(tmp_path / "out.csv")) == 2000
         assert len(pd.read_csv(tmp_path / "out.csv")) == 2000
     change(root, {"data.source": "data/sample"})
     assert not (root / layout.SOURCE_PIN).exists()

@@ -7,6 +7,7 @@ from treadle_tasks import layout, splitting
 from treadle_tasks.errors import DataError
 from treadle_tasks.params import Data, Split
 from treadle_tasks.readers import graphs
+from treadle_tasks.scoring import TrainedModel
 from treadle_tasks.usage.prediction import predict
 
 LINE = np.array([[0.0], [1.0], [3.0], [7.0]])
@@ -32,7 +33,7 @@ def test_clouds_with_classes_and_no_features_train_and_predict(tmp_path):
     pos = np.random.default_rng(0).random((60, 20, 3))
     np.savez(tmp_path / "in/clouds.npz", pos=pos, y=3 * (pos[..., 0] > 0.5))
     run_stages(create(tmp_path, "graphs", tmp_path / "in", overrides={"trainer.max_epochs": 4}))
-    predict(tmp_path / layout.MODEL, str(tmp_path / "in"), str(tmp_path / "out.csv"))
+    predict(TrainedModel(tmp_path / layout.MODEL), str(tmp_path / "in"), str(tmp_path / "out.csv"))
     found = pd.read_csv(tmp_path / "out.csv").prediction
     assert (found == 3 * (pos[..., 0].ravel() > 0.5)).mean() > 0.9
 
