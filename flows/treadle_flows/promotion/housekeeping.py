@@ -1,7 +1,6 @@
 """Opening a project's registry, moving it to a new remote, and pruning the store."""
 
 import fcntl
-import hashlib
 import sys
 import time
 from collections import defaultdict
@@ -13,6 +12,7 @@ from treadle_flows.promotion.registry import Registry
 from treadle_flows.runs import kept_data
 from treadle_flows.runs.checkout import Checkout
 from treadle_flows.runs.store import RESUME, RUNS, Store
+from treadle_tasks.data import locked
 from treadle_tasks.orchestration.driver import Dvc
 
 STALE_DAYS = 14
@@ -81,10 +81,10 @@ def _carry_over(checkout: Checkout, local: Store, remote: Store) -> None:
 
 
 def _is_sound(path: str) -> bool:
-    with Path(path).open("rb") as file:
-        value = hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False)).hexdigest()
     is_from_dvc_2 = "/files/md5/" not in path  # Its hash is of other bytes.
-    return is_from_dvc_2 or kept_data.object_name(path).startswith(value)
+    return is_from_dvc_2 or kept_data.object_name(path).removesuffix(".dir") == locked.md5(
+        Path(path)
+    )
 
 
 def _merge(old: Registry, new: Registry) -> None:
